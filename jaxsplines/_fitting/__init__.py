@@ -1,0 +1,1 @@
+"""The fitters, and the `Fit` that they return."""

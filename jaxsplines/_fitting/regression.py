@@ -1,0 +1,78 @@
+"""Regression splines: weighted least squares in a given basis."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsplines._fitting.data import Data, map_over_design, prepare
+from jaxsplines._fitting.report import report
+from jaxsplines._fitting.result import Fit
+from jaxsplines._kernels.least_squares import Solution, least_squares, least_squares_tangent
+from jaxsplines._kernels.screening import Points
+from jaxsplines._kernels.space import Space
+from jaxsplines._kernels.status import Status, has, merge
+from jaxsplines._splines.basis import Basis
+
+
+def fit(x: Any, y: Any, basis: Basis, *, weights: Any = None) -> Fit:
+    """For each series, the spline f in `basis` that minimises `sum(w * (y - f(x))**2)`.
+
+    Points may be unsorted and tied. A point with NaN, a mask or a zero weight is absent.
+    Where the points leave f undetermined, it bridges the gap smoothly and is flagged.
+
+    Args:
+        x: `(n,)` or `(..., n)`: numbers, timestamps or dates.
+        y: `(..., n)`. The leading axes of all arguments index series, and broadcast.
+        basis: The spline space. It is placed on x if its knots or domain are open.
+        weights: `(n,)` or `(..., n)`. These are the squares of SciPy's `w`.
+
+    Raises:
+        ValueError: In an eager call, if no series could be fitted. If only some could
+            not, those are NaN and flagged in `status`, and a `FitWarning` counts them.
+
+    Example:
+        >>> import jaxsplines as js
+        >>> y = [[0, 1, 2, 1, 0], [4, 3, float("nan"), 1, 0]]
+        >>> lines = js.fit([0, 1, 2, 3, 4], y, js.BSplineBasis([2], degree=1))
+        >>> lines([0.5, 2.0]).round(3).tolist()
+        [[0.5, 2.0], [3.5, 2.0]]
+    """
+    data, placed, rounded_from = prepare(x, y, weights, basis)
+    space = dataclasses.replace(placed._space, points_outside=basis._domain is not None)
+    coefficients, edf, count, status = _fit(space, data, placed, rounded_from)
+    report(status)
+    return Fit(status, edf, count, coefficients, placed, data, None)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _fit(
+    space: Space, data: Data, basis: Basis, rounded_from: Array
+) -> tuple[Array, Array, Array, Array]:
+    breaks, basis_status = basis._breaks(data.y.dtype)
+    solution = solve(space, data.points, breaks)
+    status = merge(solution.status, basis_status, data.coarse_x(basis, rounded_from))
+    failed = has(status, Status.FAILED)
+    edf = jnp.where(failed, jnp.nan, solution.rank.astype(breaks.dtype))
+    return solution.coefficients, edf, solution.count, status
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def solve(space: Space, points: Points, breaks: Array) -> Solution:
+    """Least squares over a batch, differentiable to any order in the points and breaks."""
+    kernel = functools.partial(least_squares, dtype=breaks.dtype)
+    return map_over_design(kernel, space, points, breaks)
+
+
+@solve.defjvp
+def _solve_jvp(
+    space: Space, primals: tuple[Points, Array], tangents: tuple[Points, Array]
+) -> tuple[Solution, Solution]:
+    solution = solve(space, *primals)
+    change = map_over_design(least_squares_tangent, space, *primals, solution, *tangents)
+    constant = jax.tree.map(lambda a: np.zeros(a.shape, jax.dtypes.float0), solution)
+    return solution, constant._replace(coefficients=change)

@@ -1,0 +1,62 @@
+"""Tell an eager caller about flagged series."""
+
+import warnings
+
+import numpy as np
+from jax import Array
+
+from jaxsplines._inputs.arrays import is_traced
+from jaxsplines._kernels.status import Status
+
+_CAUSES = {
+    Status.NO_DATA: "no data (every point is NaN, masked or of zero weight)",
+    Status.CONSTANT_X: "constant x (a fit needs points at two distinct x)",
+    Status.NEGATIVE_WEIGHT: "a negative weight",
+    Status.INFINITE_VALUE: "an infinite x, y or weight, or one too large for the dtype",
+    Status.INVALID_BASIS: "NaN knots, or a domain that is empty or not finite",
+    Status.RANK_DEFICIENT: (
+        "a rank-deficient design (a gap, or too few distinct x), which was bridged "
+        "smoothly; fewer knots avoid that"
+    ),
+    Status.ILL_CONDITIONED: (
+        "an ill-conditioned design, so the curve may swing far from the data and lose "
+        "digits; try fewer knots or a lower degree"
+    ),
+    Status.KNOT_OUTSIDE: "a knot on or outside the ends of the domain, where it has no effect",
+    Status.COARSE_X: (
+        "x that float32 has rounded too coarsely for its range; pass it as NumPy float64 "
+        "from outside jit, or subtract an offset first"
+    ),
+}
+
+
+class FitWarning(UserWarning):
+    """Some series of an eager fit were flagged; `Fit.status` says which."""
+
+
+def describe(status: np.ndarray) -> str:
+    """One line for each flag that occurs, with its count and the first series that has it."""
+    lines = []
+    for bit, cause in _CAUSES.items():
+        flagged = np.argwhere(status & bit.value)
+        if len(flagged):
+            where = f"{len(flagged)} (first at {flagged[0].tolist()}) with " if status.ndim else ""
+            outcome = ", not fitted" if bit in Status.FAILED else ""
+            lines.append(f"  {where}{cause} [Status.{bit.name}{outcome}]")
+    return "\n".join(lines)
+
+
+def report(status: Array) -> None:
+    """Raise if no series could be fitted, and warn once if any is flagged.
+
+    A fitter calls this directly, so that the warning points at the fitter's caller.
+    """
+    if is_traced(status) or not status.is_fully_addressable:
+        return
+    bits = np.asarray(status)
+    if not bits.any():
+        return
+    if (bits & Status.FAILED.value).all():
+        raise ValueError(f"No series could be fitted:\n{describe(bits)}")
+    count = f"{np.count_nonzero(bits)} of {bits.size} series are" if bits.ndim else "The series is"
+    warnings.warn(f"{count} flagged in fit.status:\n{describe(bits)}", FitWarning, stacklevel=3)

@@ -1,0 +1,1 @@
+"""Numerical kernels on plain arrays. They import nothing from the layers above."""

@@ -1,0 +1,140 @@
+"""Symmetric band matrices, one per series, with the series in the vector lanes.
+
+A band has shape `(size, width + 1, series)`, with `band[j, k]` holding entry `(j, j + k)`.
+Vectors are `(size, series)`. Nothing here calls LAPACK: batched calls are slower at these
+sizes, and two of them in one program can deadlock on a machine with few cores.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsplines._kernels.arithmetic import pad_axis
+
+_LEAST_RELATIVE_PIVOT = 2.0**-52
+
+
+class Factor(NamedTuple):
+    """`A = L D L'`, with `L` unit lower triangular."""
+
+    pivots: Array
+    """The diagonal of `D`, `(size, series)`."""
+    multipliers: Array
+    """`(size, width, series)`; `multipliers[j, k]` is `L[j + k + 1, j]`."""
+    condition: Array
+    """An estimate of A's condition number once scaled to a unit diagonal, `(series,)`."""
+
+
+def band_width(columns: np.ndarray) -> int:
+    """The width of a matrix whose blocks each couple one row of `columns`."""
+    return int(np.ptp(columns, axis=1).max(initial=0))
+
+
+def add_up_vector(blocks: Array, columns: np.ndarray, size: int) -> Array:
+    """Sum `(k, blocks, series)` pieces into a vector, at `columns` of shape `(blocks, k)`."""
+    total = jnp.zeros((size, blocks.shape[-1]), blocks.dtype)
+    return total.at[columns.T].add(blocks, mode="promise_in_bounds")
+
+
+def add_up_band(blocks: Array, columns: np.ndarray, size: int, width: int) -> Array:
+    """Sum symmetric `(k, k, blocks, series)` pieces into a band."""
+    row, column = np.broadcast_arrays(columns.T[:, None], columns.T[None])
+    # The lower triangle goes to one spare slot.
+    slot = np.where(column >= row, row * (width + 1) + column - row, size * (width + 1))
+    total = jnp.zeros((size * (width + 1) + 1, blocks.shape[-1]), blocks.dtype)
+    total = total.at[slot].add(blocks, mode="promise_in_bounds")
+    return total[:-1].reshape(size, width + 1, -1)
+
+
+def widen(band: Array, width: int) -> Array:
+    """The same matrix, stored with at least `width` off-diagonals."""
+    return pad_axis(band, 0, max(0, width + 1 - band.shape[1]), axis=1)
+
+
+def multiply(band: Array, vector: Array) -> Array:
+    """`A @ vector`."""
+    product = band[:, 0] * vector
+    for k in range(1, min(band.shape[:2])):
+        product += pad_axis(band[:-k, k] * vector[k:], 0, k)
+        product += pad_axis(band[:-k, k] * vector[:-k], k, 0)
+    return product
+
+
+def _advance(window: Array) -> Array:
+    """Drop the first row of a sliding window and append a row of zeros."""
+    return pad_axis(window[1:], 0, 1)
+
+
+def factorise(band: Array) -> Factor:
+    """Factor a positive semidefinite band. If it is singular, `condition` says so."""
+    band = widen(band, 1)
+    width = band.shape[1] - 1
+
+    def eliminate(
+        carry: tuple[Array, Array], original: Array
+    ) -> tuple[tuple[Array, Array], tuple[Array, Array, Array]]:
+        pending, pushed = carry
+        row = original - pending[0]
+        diagonal = original[0]
+        floor = jnp.where(diagonal > 0, _LEAST_RELATIVE_PIVOT * diagonal, 1)
+        singular = (diagonal <= 0) | (row[0] <= floor)
+        pivot = jnp.where(singular, floor, row[0])
+        multipliers = jnp.where(singular[None], 0, row[1:] / pivot[None])
+        shifted = jnp.stack([pad_axis(row[k + 1 :], 0, k + 1) for k in range(width)])
+        pending = _advance(pending) + multipliers[:, None] * shifted
+
+        # LINPACK's estimate: solve L z = ±sqrt(diagonal), with signs that make z grow.
+        scale, carried = lax.stop_gradient((diagonal, pushed[0]))
+        probe = carried + jnp.copysign(jnp.sqrt(jnp.abs(scale)), carried)
+        pushed = _advance(pushed) - multipliers * probe[None]
+        growth = jnp.where(singular, jnp.inf, lax.stop_gradient(probe**2 / pivot))
+        return (pending, pushed), (pivot, multipliers, growth)
+
+    start = (jnp.zeros((width, *band.shape[1:]), band.dtype), jnp.zeros_like(band[0, 1:]))
+    _, (pivots, multipliers, growth) = lax.scan(eliminate, start, band)
+    return Factor(pivots, multipliers, growth.max(axis=0))
+
+
+def solve(factor: Factor, vector: Array) -> Array:
+    """`A^-1 @ vector`."""
+
+    def forward(pushed: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        multipliers, value = row
+        value = value - pushed[0]
+        return _advance(pushed) + multipliers * value[None], value
+
+    def backward(later: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        multipliers, value = row
+        value = value - sum(multipliers * later)
+        return jnp.concatenate([value[None], later[:-1]]), value
+
+    series = max(vector.shape[-1], factor.pivots.shape[-1])
+    start = jnp.zeros((factor.multipliers.shape[1], series), vector.dtype)
+    _, halfway = lax.scan(forward, start, (factor.multipliers, vector))
+    rows = (factor.multipliers, halfway / factor.pivots)
+    return lax.scan(backward, start, rows, reverse=True)[1]
+
+
+def inverse_band(factor: Factor) -> Array:
+    """The entries of `A^-1` that lie within A's band, by Takahashi's recursion."""
+
+    def step(block: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        pivot, multipliers = row
+        beside = -sum(multipliers[:, None] * block)
+        diagonal = 1 / pivot - sum(multipliers * beside)
+        entries = jnp.concatenate([diagonal[None], beside])
+        below = jnp.concatenate([beside[:-1, None], block[:-1, :-1]], axis=1)
+        return jnp.concatenate([entries[None, :-1], below]), entries
+
+    _, width, series = factor.multipliers.shape
+    start = jnp.zeros((width, width, series), factor.pivots.dtype)
+    return lax.scan(step, start, (factor.pivots, factor.multipliers), reverse=True)[1]
+
+
+def trace_of_product(first: Array, second: Array) -> Array:
+    """`trace(A @ B)` for each series, where one of the two is zero outside its band."""
+    shared = min(first.shape[1], second.shape[1])
+    products = (first[:, :shared] * second[:, :shared]).sum(axis=0)
+    return 2 * products.sum(axis=0) - products[0]

@@ -1,0 +1,198 @@
+"""Products with the design matrix B of a tile of series.
+
+Points are `(series, n)`, as they arrive; unknowns are `(size, series)` and Gram matrices
+are bands, as the solver wants them. Either may have one series that all share.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsplines._kernels.arithmetic import einsum, lookup, pad_axis
+from jaxsplines._kernels.banded import add_up_band, add_up_vector
+from jaxsplines._kernels.space import Space
+from jaxsplines._kernels.spans import locate
+
+_POINTS_PER_CHUNK = 2**16
+_LANES = 8
+# Beyond these, matrix products with a dense B cost more than scattering the points.
+_MOST_DENSE_COLUMNS = 1024
+_MOST_DENSE_ELEMENTS = 2**24
+_FEWEST_DENSE_SERIES = 8
+
+
+class Design:
+    """B for series that each have their own points or knots. It is never formed.
+
+    On a span every B-spline is a nonnegative mix of the Bernstein terms
+    `u**j * (1 - u)**(degree - j)`, and a product of two terms depends only on the sum of
+    their powers. So `2 * degree + 1` sums per span determine B'WB, with no cancellation.
+    """
+
+    def __init__(self, space: Space, breaks: Array, x: Array) -> None:
+        self.space = space
+        self.extraction = space.extraction(breaks)
+        if space.ends == "periodic":
+            start = breaks[:, :1]
+            x = start + jnp.mod(x - start, breaks[:, -1:] - start)
+        self.span, self.u = locate(breaks, x)
+        self.linear_tails = space.ends == "natural" and space.points_outside
+
+    def values(self, unknowns: Array) -> Array:
+        """`B c`: the spline at the points."""
+        local = unknowns[self.space.columns.T]
+        terms = sum(self.extraction * local[:, None]).transpose(0, 2, 1)  # type: ignore[union-attr]
+        return functools.reduce(
+            jnp.add,
+            (
+                lookup(term, self.span) * self._term(self.u, np.asarray(power))
+                for power, term in enumerate(terms)
+            ),
+        )
+
+    def project(self, values: Array) -> Array:
+        """`B' v`."""
+        return self._vector(self._sums([], values, values))
+
+    def normal_equations(self, weights: Array, values: Array) -> tuple[Array, Array]:
+        """`B'WB` and `B' v`, in one pass over the points."""
+        powers = range(self.space.degree + 1)
+
+        def canonical(i: int, j: int) -> tuple[int, int]:
+            if self.linear_tails:
+                return min(i, j), max(i, j)
+            return (i + j) // 2, (i + j + 1) // 2
+
+        pairs = sorted({canonical(i, j) for i in powers for j in powers})
+        sums = self._sums(pairs, weights, values)
+        lane = np.array([[pairs.index(canonical(i, j)) for j in powers] for i in powers])
+        mixed = _mix(self.extraction, sums[lane])
+        blocks = _mix(self.extraction, mixed.swapaxes(0, 1))
+        space = self.space
+        gram = add_up_band(blocks, space.columns, space.size, space.width)
+        return gram, self._vector(sums[len(pairs) :])
+
+    def _vector(self, sums: Array) -> Array:
+        blocks = _mix(self.extraction, sums[: self.space.degree + 1, None])[:, 0]
+        return add_up_vector(blocks, self.space.columns, self.space.size)
+
+    def _term(self, u: Array, power: np.ndarray) -> Array:
+        """The Bernstein term of each `power`; a power of -1 stands for the constant 1."""
+        degree = self.space.degree
+        power = power.reshape((1,) * (u.ndim - power.ndim) + power.shape)
+        term = jnp.ones_like(u)
+        for level in range(degree):
+            term *= jnp.where(level < power, u, 1 - u)
+        if self.linear_tails:
+            for outside, distance, index in ((u < 0, u, power), (u > 1, 1 - u, degree - power)):
+                slope = (index == 1) - degree * (index == 0).astype(u.dtype)
+                term = jnp.where(outside, (index == 0) + distance * slope, term)
+        return jnp.where(power < 0, 1, term)
+
+    def _sums(self, pairs: list[tuple[int, int]], weights: Array, values: Array) -> Array:
+        """Sum `weights` times each pair of terms, then `values` times each term, by span.
+
+        Returns:
+            `(sums, spans, series)`.
+        """
+        lanes = pairs + [(power, -1) for power in range(self.space.degree + 1)]
+        # XLA vectorises across the lanes only if they fill whole registers.
+        first, second = np.array(lanes + lanes[-1:] * (-len(lanes) % _LANES)).T
+        spans = self.space.spans
+
+        def chunk_sums(span: Array, u: Array, weights: Array, values: Array) -> Array:
+            u, weights, values = (a[..., None] for a in (u, weights, values))
+            scale = jnp.where(second[None, None] < 0, values, weights)
+            addends = scale * self._term(u, first) * self._term(u, second)
+            series = len(addends)
+            slot = span + spans * jnp.arange(series, dtype=span.dtype)[:, None]
+            sums = jax.ops.segment_sum(
+                addends.reshape(-1, len(first)),
+                slot.ravel(),
+                series * spans,
+                mode="promise_in_bounds",
+            )
+            return sums.reshape(series, spans, -1)
+
+        # Without the barrier, XLA recomputes each point's inputs once per lane.
+        points = lax.optimization_barrier((self.span, self.u, weights, values))
+        return _sum_over_chunks(chunk_sums, *points).T
+
+
+class SharedDesign:
+    """B for series on one grid with the same knots: a small dense matrix serves them all."""
+
+    def __init__(self, space: Space, breaks: Array, x: Array) -> None:
+        self.space = space
+        design = Design(space, breaks, x)
+        span, u = design.span[0], design.u[0]
+        terms = design._term(u[None], np.arange(space.degree + 1)[:, None])
+        local = _mix(design.extraction[..., 0][:, :, span], terms[:, None])[:, 0]
+        columns = jnp.asarray(space.columns.T)[:, span]
+        hits = columns[:, None] == np.arange(space.size, dtype=np.int32)[None, :, None]
+        self.transpose = sum(jnp.where(hits, local[:, None], 0))
+
+    def values(self, unknowns: Array) -> Array:
+        """`B c`: the spline at the points."""
+        return einsum("ps,pn->sn", unknowns, self.transpose)
+
+    def project(self, values: Array) -> Array:
+        """`B' v`."""
+        return einsum("pn,sn->ps", self.transpose, values)
+
+    def normal_equations(self, weights: Array, values: Array) -> tuple[Array, Array]:
+        """`B'WB` and `B' v`."""
+        size, width = self.space.size, self.space.width
+        padded = pad_axis(self.transpose, 0, width)
+        products = padded[np.arange(size)[:, None] + np.arange(width + 1)]
+        products *= self.transpose[:, None]
+        return einsum("pkn,sn->pks", products, weights), self.project(values)
+
+
+def suits_shared_design(space: Space, points: int, series: int) -> bool:
+    """Whether series that share their points and knots should use `SharedDesign`."""
+    columns = space.size * (space.width + 1)
+    return (
+        series >= _FEWEST_DENSE_SERIES
+        and columns <= _MOST_DENSE_COLUMNS
+        and columns * points <= _MOST_DENSE_ELEMENTS
+    )
+
+
+def tile_footprint(space: Space, points: int, shared: bool) -> int:
+    """What one series counts towards the size of a tile."""
+    dense = shared and suits_shared_design(space, points, _FEWEST_DENSE_SERIES)
+    return max(points // 8 if dense else points, space.size * (space.width + 1) // 2)
+
+
+def make_design(space: Space, breaks: Array, x: Array, series: int) -> Design | SharedDesign:
+    """The faster design for a tile of `series`. All x must be finite."""
+    shared = len(x) == len(breaks) == 1 and suits_shared_design(space, x.shape[1], series)
+    return (SharedDesign if shared else Design)(space, breaks, x)
+
+
+def _mix(matrix: Array, other: Array) -> Array:
+    """A matrix product over the first two axes, elementwise over the rest."""
+    products = (matrix[:, j, None] * other[None, j] for j in range(len(other)))
+    return functools.reduce(jnp.add, products)
+
+
+def _sum_over_chunks(function: Callable[..., Array], *points: Array) -> Array:
+    """Add up `function` over stretches of long series. Padding has zero weight."""
+    length = points[0].shape[1]
+    chunks = -(-length // _POINTS_PER_CHUNK)
+    if chunks <= 1:
+        return function(*points)
+    padded = [pad_axis(array, 0, -length % chunks, axis=1) for array in points]
+    stacked = [array.reshape(len(array), chunks, -1).swapaxes(0, 1) for array in padded]
+
+    def add_chunk(total: Array, chunk: Any) -> tuple[Array, None]:
+        return total + jax.checkpoint(function)(*chunk), None
+
+    shape = jax.eval_shape(function, *(array[0] for array in stacked))
+    return lax.scan(add_chunk, jnp.zeros_like(shape), stacked)[0]

@@ -1,0 +1,121 @@
+"""Evaluate splines in the dtype of their coefficients.
+
+All arrays have the same number of leading batch axes, which broadcast.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsplines._kernels.arithmetic import divide_or_zero, einsum, lookup
+from jaxsplines._kernels.bspline import (
+    domain_breaks,
+    local_values,
+    sliding_windows,
+    taylor_coefficients,
+)
+from jaxsplines._kernels.spans import find_span
+from jaxsplines._kernels.tails import Tails, extrapolate
+
+_MOST_DENSE_COLUMNS = 128
+
+
+class SpanPolynomials(NamedTuple):
+    """Each span's polynomial in `(x - centre) / radius`. Arrays are `(..., spans)`."""
+
+    powers: list[Array]
+    centre: Array
+    radius: Array
+
+
+def span_polynomials(
+    knot_vector: Array, coefficients: Array, degree: int, *, about: float = 0.5
+) -> SpanPolynomials:
+    """Expand each span `about` a fraction of its width; the middle is best conditioned."""
+    breaks = lax.stop_gradient(domain_breaks(knot_vector, degree))
+    spans = breaks.shape[-1] - 1
+    width = breaks[..., 1:] - breaks[..., :-1]
+    centre, radius = breaks[..., :-1] + about * width, (1 - about) * width
+    knots, coefficients, middle, step = (
+        jnp.moveaxis(a, -1, 0) for a in (knot_vector, coefficients, centre, radius)
+    )
+    window = sliding_windows(knots[1:], 2 * degree, spans)
+    local = sliding_windows(coefficients, degree + 1, spans)
+    powers = taylor_coefficients(window, local, middle, step)
+    return SpanPolynomials([jnp.moveaxis(power, 0, -1) for power in powers], centre, radius)
+
+
+def evaluate(
+    knot_vector: Array,
+    coefficients: Array,
+    degree: int,
+    tails: Tails,
+    x: Array,
+    derivative: int = 0,
+) -> Array:
+    """A derivative of the splines at `(..., m)` points."""
+    knot_vector, coefficients, missing = without_nan(knot_vector, coefficients)
+    series = math.prod(coefficients.shape[:-1])
+
+    def inside(x: Array, order: int) -> Array:
+        shared = math.prod(x.shape[:-1]) == math.prod(knot_vector.shape[:-1]) == 1
+        dense = shared and coefficients.shape[-1] <= min(_MOST_DENSE_COLUMNS, series)
+        method = _by_matrix_product if dense else _by_horner
+        return method(knot_vector, coefficients, degree, x, order)
+
+    values = extrapolate(inside, domain_of(knot_vector, degree), tails, x, derivative)
+    return jnp.where(missing, jnp.nan, values)
+
+
+def domain_of(knot_vector: Array, degree: int) -> Array:
+    """The ends of the domain, `(..., 2)`."""
+    breaks = domain_breaks(knot_vector, degree)
+    return breaks[..., :: breaks.shape[-1] - 1]
+
+
+def without_nan(knot_vector: Array, coefficients: Array) -> tuple[Array, Array, Array]:
+    """Finite stand-ins for failed series, and a `(..., 1)` mask of those series.
+
+    Masking afterwards would not do: NaN would reach the gradient of whatever is shared.
+    """
+    no_knots = jnp.isnan(knot_vector).any(axis=-1, keepdims=True)
+    missing = no_knots | jnp.isnan(coefficients).any(axis=-1, keepdims=True)
+    stand_in = lax.broadcasted_iota(knot_vector.dtype, knot_vector.shape, knot_vector.ndim - 1)
+    return jnp.where(no_knots, stand_in, knot_vector), jnp.where(missing, 0, coefficients), missing
+
+
+def spread_columns(columns: Array, values: Array, size: int) -> Array:
+    """Dense `(..., m, size)` rows from `(k, ..., m)` entries. Repeated columns add up."""
+    index = lax.broadcasted_iota(columns.dtype, (*[1] * (columns.ndim - 1), size), columns.ndim - 1)
+    rows = jnp.zeros((*values.shape[1:], size), values.dtype)
+    for column, value in zip(columns, values, strict=True):
+        rows += jnp.where(column[..., None] == index, value[..., None], 0)
+    return rows
+
+
+def _by_horner(
+    knot_vector: Array, coefficients: Array, degree: int, x: Array, derivative: int
+) -> Array:
+    powers, centre, radius = span_polynomials(knot_vector, coefficients, degree)
+    rate = divide_or_zero(1, radius)
+    for _ in range(derivative):
+        powers = [power * k * rate for k, power in enumerate(powers)][1:] or [0 * powers[0]]
+    span = find_span(domain_breaks(knot_vector, degree), x)
+    t = (x - lookup(centre, span)) * lookup(rate, span)
+    values = lookup(powers[-1], span)
+    for power in reversed(powers[:-1]):
+        values = values * t + lookup(power, span)
+    return values
+
+
+def _by_matrix_product(
+    knot_vector: Array, coefficients: Array, degree: int, x: Array, derivative: int
+) -> Array:
+    columns, values = local_values(knot_vector.ravel(), degree, x.ravel(), derivative)
+    design = spread_columns(columns, values, coefficients.shape[-1])
+    # Taking off one coefficient keeps a large constant out of the rounding.
+    level = lax.stop_gradient(coefficients[..., coefficients.shape[-1] // 2, None])
+    product = einsum("...p,mp->...m", coefficients - level, design)
+    return product if derivative else product + level

@@ -1,0 +1,123 @@
+"""A spline space: B-splines on a knot vector, and a linear map to their coefficients.
+
+The solver's *unknowns* are chosen so that every space has a banded Gram matrix. A natural
+spline drops the outermost B-spline coefficients, which its end conditions determine. A
+periodic one is numbered from both ends alternately, which turns a cycle into a band.
+"""
+
+import dataclasses
+from typing import Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsplines._kernels.arithmetic import divide_or_zero, pad_axis
+from jaxsplines._kernels.banded import band_width
+from jaxsplines._kernels.bspline import bezier_extraction, sliding_windows
+
+
+@dataclasses.dataclass(frozen=True)
+class Space:
+    """What is static about a space. Its `breaks` are the knots and the domain's ends."""
+
+    degree: int
+    spans: int
+    multiplicity: int = 1
+    """How often each knot stands in the knot vector."""
+    ends: Literal["free", "natural", "periodic"] = "free"
+    points_outside: bool = True
+    """Whether data may lie beyond the domain."""
+
+    @property
+    def bspline_count(self) -> int:
+        return self.degree + 1 + (self.spans - 1) * self.multiplicity
+
+    @property
+    def size(self) -> int:
+        dropped = {"free": 0, "natural": 2, "periodic": self.degree}[self.ends]
+        return self.bspline_count - dropped
+
+    @property
+    def unknown_of(self) -> np.ndarray:
+        """For each B-spline, the unknown that holds its coefficient."""
+        index = np.arange(self.bspline_count, dtype=np.int32)
+        if self.ends == "natural":
+            return np.clip(index - 1, 0, self.size - 1)
+        if self.ends == "periodic":
+            index %= self.size
+            return np.minimum(2 * index, 2 * (self.size - index) - 1)
+        return index
+
+    @property
+    def columns(self) -> np.ndarray:
+        """`(spans, degree + 1)`: the unknowns that act on each span."""
+        first = self.multiplicity * np.arange(self.spans)
+        return self.unknown_of[first[:, None] + np.arange(self.degree + 1)]
+
+    @property
+    def width(self) -> int:
+        """The number of off-diagonals of the Gram matrix."""
+        return band_width(self.columns)
+
+    def knot_vector(self, breaks: Array) -> Array:
+        """Pad `(..., spans + 1)` breaks to a knot vector."""
+        if self.ends == "periodic":
+            index = np.arange(-self.degree, self.spans + self.degree + 1)
+            inside = (index >= 0) & (index <= self.spans)
+            cycles = np.where(inside, 0, index // self.spans)
+            period = breaks[..., -1:] - breaks[..., :1]
+            shifts = np.broadcast_to(cycles, (*period.shape[:-1], len(index)))
+            return breaks[..., index - cycles * self.spans] + period * shifts.astype(breaks.dtype)
+        repeats = [self.degree + 1, *[self.multiplicity] * (self.spans - 1), self.degree + 1]
+        return breaks[..., np.repeat(np.arange(self.spans + 1), repeats)]
+
+    def windows(self, breaks: Array) -> Array:
+        """`(2 * degree, spans, series)` knot windows, from `(series, spans + 1)` breaks."""
+        knot_vector = self.knot_vector(breaks).T
+        return sliding_windows(knot_vector[1:], 2 * self.degree, self.spans, self.multiplicity)
+
+    def extraction(self, breaks: Array) -> Array:
+        """How the unknowns in `columns` make up each span's Bernstein terms.
+
+        Returns:
+            `(degree + 1, degree + 1, spans, series)`: unknown by power.
+        """
+        window = self.windows(breaks)
+        rows = bezier_extraction(window)
+        if self.ends != "natural":
+            return rows
+        at_left, at_right, ratio = _natural_ends(window)
+        first = jnp.where(at_left[None], rows[0], 0)
+        last = jnp.where(at_right[None], rows[3], 0)
+        moved = ratio[None] * (first - last)
+        return rows + jnp.stack([-first, first + moved, last - moved, -last])
+
+    def bspline_coefficients(self, unknowns: Array, breaks: Array) -> Array:
+        """Map `(size, series)` unknowns to `(bspline_count, series)` coefficients."""
+        coefficients = unknowns[self.unknown_of]
+        if self.ends != "natural":
+            return coefficients
+        at_left, at_right, ratio = _natural_ends(self.windows(breaks))
+        first, second, third, last = sliding_windows(coefficients, 4, self.spans)
+        to_first = jnp.where(at_left, second + ratio * (second - third) - first, 0)
+        to_last = jnp.where(at_right, third + ratio * (third - second) - last, 0)
+        return coefficients + pad_axis(to_first, 0, 3) + pad_axis(to_last, 3, 0)
+
+    def unknowns(self, coefficients: Array) -> Array:
+        """The inverse of `bspline_coefficients`."""
+        if self.ends == "natural":
+            return coefficients[1:-1]
+        return coefficients[np.argsort(self.unknown_of[: self.size])]
+
+
+def _natural_ends(window: Array) -> tuple[Array, Array, Array]:
+    """Which cubic spans touch the left and right ends, and the ratio that zeroes f''.
+
+    On such a span, `outer = inner + ratio * (inner - next)`. It need not be the first or
+    last span, because knots on an end of the domain leave empty spans behind them.
+    """
+    width = window[3] - window[2]
+    at_left = (window[2] == window[2, :1]) & (width > 0)
+    at_right = (window[3] == window[3, -1:]) & (width > 0)
+    return at_left, at_right, divide_or_zero(width, window[4] - window[1])

@@ -1,0 +1,1 @@
+"""`Spline` and the bases."""

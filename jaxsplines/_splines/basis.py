@@ -1,0 +1,278 @@
+"""What all bases share: knots and a domain, placing them, and the design matrix."""
+
+import abc
+import functools
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxsplines._inputs.arrays import (
+    AnyArray,
+    batch_shape,
+    float_dtype,
+    is_traced,
+    one_of,
+    to_device,
+    whole_number,
+    with_rank,
+)
+from jaxsplines._inputs.axis import Axis
+from jaxsplines._inputs.pytrees import pytree, replace, select_series, static
+from jaxsplines._inputs.samples import as_samples
+from jaxsplines._kernels.bspline import local_values
+from jaxsplines._kernels.evaluation import domain_of, spread_columns
+from jaxsplines._kernels.placement import data_range, make_breaks, quantile_knots, uniform_knots
+from jaxsplines._kernels.series_map import map_series
+from jaxsplines._kernels.sharding import with_inferred_sharding
+from jaxsplines._kernels.space import Space
+from jaxsplines._kernels.status import Status, has
+from jaxsplines._kernels.tails import Tails, extrapolate, onto_domain
+from jaxsplines._splines.knots import checked_knots, convert_positions
+from jaxsplines._splines.query import as_query, measure
+from jaxsplines._splines.spline import MAX_DEGREE, TAILS, Spline, spline_on_axis
+
+
+class LocalDesign(NamedTuple):
+    """A sparse design matrix: row i holds `values[..., i, :]` in `columns[..., i, :]`.
+
+    Both are `(..., m, k)`. Where a column repeats within a row, its values add up.
+    """
+
+    columns: Array
+    values: Array
+
+
+@pytree
+class Basis(abc.ABC):
+    """A space of splines, and the functions that span it.
+
+    A basis is *placed* once its knots and domain are fixed, and they never move again.
+    Fitters place a basis on their x, and the result's `basis` is the placed one.
+    """
+
+    _knots: AnyArray | None
+    _domain: AnyArray | None
+    _axis: Axis | None
+    """None until some position is known; knots without an axis are in the caller's units."""
+    n_knots: int = static()
+    degree: int = static()
+    placement: str = static()
+
+    def __init__(self, knots: Any, degree: int, domain: Any, placement: str) -> None:
+        count, positions, ends, axis = convert_positions(knots, domain)
+        placement = one_of(placement, "placement", ("quantile", "uniform"))
+        if positions is None and ends is not None and (placement == "uniform" or count == 0):
+            positions = uniform_knots(count, ends)
+        vars(self).update(
+            _knots=positions,
+            _domain=ends,
+            _axis=axis,
+            n_knots=count,
+            degree=whole_number(degree, "degree", 0, MAX_DEGREE),
+            placement=placement,
+        )
+
+    @property
+    @abc.abstractmethod
+    def _space(self) -> Space:
+        """The space that the solver works in."""
+
+    @property
+    def size(self) -> int:
+        """The number of basis functions, which is the number of coefficients."""
+        return self._space.size
+
+    @property
+    def knots(self) -> Any:
+        """The interior knots, `(..., K)`, in the caller's units; until placed, their count."""
+        if self._knots is None:
+            return self.n_knots
+        return self._knots if self._axis is None else self._axis.restore(self._knots)
+
+    @property
+    def domain(self) -> Any:
+        """The ends of the domain, `(..., 2)`, in the caller's units; until placed, None."""
+        return None if self._domain is None else self._known_axis.restore(self._domain)
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether both the knots and the domain are fixed."""
+        return self._knots is not None and self._domain is not None
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The shape of the leading axes, along which series have their own positions."""
+        return np.broadcast_shapes(*(leaf.shape[:-1] for leaf in jax.tree.leaves(self)))
+
+    def place(self, x: Any, *, weights: Any = None) -> Self:
+        """Fix whichever of the knots and domain are still open.
+
+        They come from each series' finite x of positive weight; both are `(..., n)`.
+        """
+        x, _, weights = as_samples(x, None, weights)
+        dtype = float_dtype(x)
+        return self._place(x, None if weights is None else to_device(weights, dtype), dtype)[0]
+
+    def __call__(self, x: Any, derivative: int = 0, intercept: bool = True) -> Array:
+        """The design matrix at `(..., m)` points, `(..., m, size)`.
+
+        Without the `intercept` there is one column fewer, and constants leave the span: these
+        are the default columns of R's `bs` and `ns`. An unplaced basis is placed on x first.
+        """
+        return self._design(x, derivative, intercept, dense=True)
+
+    def local(self, x: Any, derivative: int = 0, intercept: bool = True) -> LocalDesign:
+        """The design matrix in sparse form, whose width does not grow with the knots."""
+        return self._design(x, derivative, intercept, dense=False)
+
+    def __getitem__(self, index: Any) -> Self:
+        return select_series(self, self.batch_shape, index)
+
+    def __repr__(self) -> str:
+        state = "placed" if self.is_placed else "not placed"
+        return f"{type(self).__name__}({self.n_knots} knots, degree {self.degree}, {state})"
+
+    @property
+    def _tails(self) -> Tails:
+        modes = {"free": "polynomial", "natural": "linear", "periodic": "periodic"}
+        return TAILS[modes[self._space.ends]]
+
+    @property
+    def _known_axis(self) -> Axis:
+        assert self._axis is not None
+        return self._axis
+
+    def _with_rank(self, rank: int) -> Self:
+        return jax.tree.map(lambda leaf: with_rank(leaf, rank), self)
+
+    def _measure(self, x: AnyArray, dtype: DTypeLike) -> Any:
+        cycle = self._domain if self._space.ends == "periodic" else None
+        return measure(x, self._known_axis, dtype, cycle)
+
+    def _place(self, x: AnyArray, weights: Array | None, dtype: np.dtype) -> tuple[Self, Array]:
+        """The placed basis, and x measured on its axis."""
+        rank = len(batch_shape(x=x, weights=weights, knots=self._knots, domain=self._domain))
+        basis = self._with_axis(x, weights, dtype)._with_rank(rank)
+        offsets = basis._measure(with_rank(x, rank), dtype)
+        if basis._domain is None and basis._knots is not None:
+            basis = basis._checked_against(offsets, weights)
+        offsets = to_device(offsets, dtype)
+        if basis.is_placed:
+            return basis, offsets
+        # Quantiles are of where the points are, not of where a period wraps them to.
+        unwrapped = (
+            offsets if basis._space.ends != "periodic" else basis._known_axis.offsets(x, dtype)
+        )
+        knots, domain = basis._open_positions(unwrapped, weights)
+        return replace(
+            basis,
+            _knots=knots if basis._knots is None else basis._knots,
+            _domain=domain if basis._domain is None else basis._domain,
+        ), offsets
+
+    def _with_axis(self, x: AnyArray, weights: Array | None, dtype: np.dtype) -> Self:
+        if self._axis is not None:
+            return self
+        exact = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= dtype.itemsize
+        axis = Axis.zero() if exact else Axis.near(x, weights)
+        knots = None if self._knots is None else axis.offsets(self._knots, dtype, "knots")
+        return replace(self, _axis=axis, _knots=knots)
+
+    def _checked_against(self, x: AnyArray, weights: Array | None) -> Self:
+        """Given knots, checked against the range of x if that is one concrete domain."""
+        assert self._knots is not None
+        arrays = [x] if weights is None else [x, weights]
+        if is_traced(self._knots, *arrays) or any(a.size > a.shape[-1] for a in arrays):
+            return self
+        values = np.asarray(x)
+        usable = np.isfinite(values) & (True if weights is None else np.asarray(weights) > 0)
+        lowest = values.min(where=usable, initial=np.inf)
+        highest = values.max(where=usable, initial=-np.inf)
+        if not lowest < highest:
+            return self
+        domain = with_rank(np.array([lowest, highest]), x.ndim - 1)
+        knots = checked_knots(np.asarray(self._knots), domain, self._known_axis)
+        return replace(self, _knots=knots, _domain=domain, n_knots=knots.shape[-1])
+
+    @jax.jit
+    def _open_positions(self, x: Array, weights: Array | None) -> tuple[Array | None, Array]:
+        count, placement, needs_knots = self.n_knots, self.placement, self._knots is None
+
+        def kernel(x: Array, weights: Array, domain: Array | None) -> tuple[Array | None, Array]:
+            domain = data_range(x, weights) if domain is None else domain
+            if not needs_knots:
+                return None, domain
+            if placement == "uniform" or count == 0:
+                return uniform_knots(count, domain), domain
+            return quantile_knots(count, x, weights, domain), domain
+
+        rank = x.ndim - 1
+        weights = with_rank(jnp.ones(1, x.dtype) if weights is None else weights, rank)
+        domain = None if self._domain is None else self._domain.astype(x.dtype)
+        return map_series(kernel, x, weights, domain, rank=rank, dtype=x.dtype)
+
+    def _breaks(self, dtype: DTypeLike) -> tuple[Array, Array]:
+        """The `(..., K + 2)` breaks of a placed basis, and a `Status` for each series."""
+        return make_breaks(jnp.asarray(self._knots, dtype), jnp.asarray(self._domain, dtype))
+
+    def _knot_vector(self, dtype: DTypeLike) -> tuple[Array, Array]:
+        """The knot vector, and a `(..., 1)` mask of the series where it is a stand-in."""
+        breaks, status = self._breaks(dtype)
+        return self._space.knot_vector(breaks), has(status, Status.INVALID_BASIS)[..., None]
+
+    def _spline(self, coefficients: Array) -> Spline:
+        """The spline with these B-spline coefficients, which have all the batch axes."""
+        knot_vector, invalid = self._knot_vector(coefficients.dtype)
+        knot_vector = jnp.where(invalid, jnp.nan, knot_vector)
+        return spline_on_axis(self._known_axis, knot_vector, coefficients, self.degree, self._tails)
+
+    def _own_coefficients(self, coefficients: Array) -> Array:
+        """Finite B-spline coefficients of a spline in this space, in this basis' terms."""
+        return coefficients[..., : self.size]
+
+    def _design(self, x: Any, derivative: int, intercept: bool, dense: bool) -> Any:
+        points, dtype, scalar = as_query(x, self.batch_shape, None)
+        basis = self if self.is_placed else self.place(points)
+        derivative = whole_number(derivative, "derivative")
+        return basis._design_at(
+            basis._measure(points, dtype), derivative, bool(intercept), dense, scalar
+        )
+
+    @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+    def _design_at(
+        self, x: Array, derivative: int, intercept: bool, dense: bool, scalar: bool
+    ) -> Any:
+        rank = max(x.ndim - 1, len(self.batch_shape))
+        size = self.size - (not intercept)
+
+        def design(basis: Basis, x: Array) -> Any:
+            undefined = jnp.isnan(x) | basis._knot_vector(x.dtype)[1]
+            columns, values = basis._entries(jnp.where(jnp.isnan(x), 0, x), derivative, intercept)
+            if dense:
+                return jnp.where(
+                    undefined[..., None], jnp.nan, spread_columns(columns, values, size)
+                )
+            values = jnp.where(undefined[None], jnp.nan, jnp.where(columns < 0, 0, values))
+            return LocalDesign(*(jnp.moveaxis(a, 0, -1) for a in (jnp.maximum(columns, 0), values)))
+
+        result = with_inferred_sharding(design, self._with_rank(rank), with_rank(x, rank))
+        return jax.tree.map(lambda a: a[..., 0, :], result) if scalar else result
+
+    def _entries(self, x: Array, derivative: int, intercept: bool) -> tuple[Array, Array]:
+        """`(k, ..., m)` columns and values of the design matrix; negative columns are void."""
+        columns, values = self._bspline_entries(x, derivative)
+        return columns % self.size - (not intercept), values
+
+    def _bspline_entries(self, x: Array, derivative: int) -> tuple[Array, Array]:
+        knot_vector, _ = self._knot_vector(x.dtype)
+        domain = domain_of(knot_vector, self.degree)
+
+        def inside(x: Array, order: int) -> Array:
+            return local_values(knot_vector, self.degree, x[0], order)[1]
+
+        columns, _ = local_values(knot_vector, self.degree, onto_domain(domain, self._tails, x))
+        return columns, extrapolate(inside, domain[None], self._tails, x[None], derivative)

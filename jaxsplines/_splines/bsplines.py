@@ -1,0 +1,80 @@
+"""The bases whose functions are B-splines."""
+
+from typing import Any
+
+from jaxsplines._inputs.arrays import whole_number
+from jaxsplines._inputs.pytrees import pytree, static
+from jaxsplines._kernels.space import Space
+from jaxsplines._splines.basis import Basis
+
+
+@pytree
+class BSplineBasis(Basis):
+    """Piecewise polynomials, as B-splines. The end pieces continue beyond the domain.
+
+    Args:
+        knots: The count of interior knots, or their positions, `(..., K)`. Repeating a
+            position lowers the continuity there.
+        degree: From 0, a step function, to 15.
+        continuity: The highest derivative that is continuous at the knots: -1 gives
+            disconnected pieces and 0 joins them. By default `degree - 1`.
+        domain: `(lower, upper)` or an array `(..., 2)`. By default, the range of x.
+        placement: Where a count of knots goes: at `"quantile"`s of x, or `"uniform"`ly.
+
+    Example:
+        >>> basis = BSplineBasis([0.5], degree=1, domain=(0, 1))
+        >>> basis([0.25, 1.0]).tolist()
+        [[0.5, 0.5, 0.0], [0.0, 0.0, 1.0]]
+    """
+
+    continuity: int = static()
+
+    def __init__(
+        self,
+        knots: Any,
+        degree: int = 3,
+        *,
+        continuity: int | None = None,
+        domain: Any = None,
+        placement: str = "quantile",
+    ) -> None:
+        super().__init__(knots, degree, domain, placement)
+        smoothest = self.degree - 1
+        continuity = smoothest if continuity is None else continuity
+        vars(self).update(continuity=whole_number(continuity, "continuity", -1, smoothest))
+
+    @property
+    def _space(self) -> Space:
+        return Space(self.degree, self.n_knots + 1, self.degree - self.continuity)
+
+
+@pytree
+class PeriodicBasis(Basis):
+    """B-splines wrapped around one period, as smooth there as at any knot.
+
+    The ends of the domain count as one knot, so there are `K + 1` functions.
+
+    Args:
+        knots: The count of interior knots, or their positions, `(..., K)`.
+        degree: From 0 to 15.
+        domain: One period, `(lower, upper)`. x may lie anywhere.
+        placement: Where a count of knots goes: `"uniform"`ly, or at `"quantile"`s of x.
+
+    Example:
+        >>> hours = PeriodicBasis(5, domain=(0, 24))
+        >>> bool((hours(3.0) == hours(27.0)).all())
+        True
+    """
+
+    def __init__(
+        self, knots: Any, degree: int = 3, *, domain: Any, placement: str = "uniform"
+    ) -> None:
+        if domain is None:
+            raise ValueError(
+                "A periodic basis needs its period: pass domain=(start, start + period)."
+            )
+        super().__init__(knots, degree, domain, placement)
+
+    @property
+    def _space(self) -> Space:
+        return Space(self.degree, self.n_knots + 1, ends="periodic")

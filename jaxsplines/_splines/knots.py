@@ -1,0 +1,110 @@
+"""Convert and check the `knots` and `domain` arguments of a basis."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsplines._inputs.arrays import (
+    AnyArray,
+    as_array,
+    batch_shape,
+    float_dtype,
+    is_traced,
+    whole_number,
+    with_rank,
+)
+from jaxsplines._inputs.axis import Axis
+
+
+def convert_positions(knots: Any, domain: Any) -> tuple[int, Any, Any, Axis | None]:
+    """The count of knots, the knots and the domain as offsets, and their axis.
+
+    Each of the last three is None if the arguments do not determine it. Concrete offsets
+    stay NumPy float64, so a basis serves either precision.
+    """
+    given, ends = _as_knots(knots), _as_domain(domain)
+    count = given if isinstance(given, int) else given.shape[-1]
+    positions = None if isinstance(given, int) or count == 0 else given
+    rank = len(batch_shape(knots=positions, domain=ends))
+    concrete = [a for a in (ends, positions) if isinstance(a, np.ndarray)]
+    if len({a.dtype.kind == "M" for a in concrete}) > 1:
+        raise TypeError("Give knots and domain both as dates, or both as numbers.")
+    if not concrete and ends is None:
+        return (
+            count,
+            None if positions is None else jnp.sort(positions.astype(float_dtype(positions))),
+            None,
+            None,
+        )
+
+    axis = Axis.near(concrete[0]) if concrete else Axis.zero()
+    axis = Axis(with_rank(axis.origin, rank), axis.dates)
+    positions, ends = (_offsets(axis, a) for a in (positions, ends))
+    if isinstance(ends, np.ndarray) and not (np.isfinite(ends).all() and (np.diff(ends) > 0).all()):
+        raise ValueError(f"domain must be finite, with lower < upper; got {domain}.")
+    if isinstance(positions, np.ndarray):
+        if not np.isfinite(positions).all():
+            raise ValueError("knots must be finite, but some are NaN or infinite.")
+        positions = np.sort(positions)
+        if isinstance(ends, np.ndarray) and ends.size == 2:
+            positions = checked_knots(positions, ends, axis)
+    elif positions is not None:
+        positions = jnp.sort(positions)
+    return count if positions is None else positions.shape[-1], positions, ends, axis
+
+
+def checked_knots(knots: np.ndarray, domain: np.ndarray, axis: Axis) -> np.ndarray:
+    """Sorted knots without those on the ends of one domain; a knot outside is an error."""
+    # Knots typed as the ends of x must not fall outside by the rounding of either.
+    slack = np.finfo(domain.dtype).eps * np.abs(domain + axis.origin[..., :1]).max()
+    lower, upper = domain.ravel()
+    slack = min(slack, 1e-5 * (upper - lower))
+    outside = (knots < lower - slack) | (knots > upper + slack)
+    if outside.any():
+        start, end = axis.restore(domain).reshape(-1, 2)[0]
+        raise ValueError(
+            f"The knot {axis.restore(knots)[outside][0]} lies outside the domain "
+            f"[{start}, {end}]. Drop that knot, or pass a wider `domain`."
+        )
+    on_ends = (knots <= lower + slack) | (knots >= upper - slack)
+    return knots[..., ~on_ends.all(axis=tuple(range(knots.ndim - 1)))]
+
+
+def _offsets(axis: Axis, positions: AnyArray | None) -> Any:
+    if positions is None:
+        return None
+    if is_traced(positions):
+        return axis.offsets(positions, float_dtype(positions))
+    return axis.offsets(positions, np.float64).copy()
+
+
+def _concrete_on_host(array: AnyArray) -> AnyArray:
+    return array if is_traced(array) else np.asarray(array)
+
+
+def _as_knots(knots: Any) -> int | AnyArray:
+    array = as_array(knots, "knots", dates=True)
+    if array.ndim:
+        return _concrete_on_host(array)
+    if array.dtype.kind not in "iu":
+        raise TypeError(
+            f"knots is a count or a list of positions, but got the scalar {knots}. "
+            "For one knot at that position, put it in a list."
+        )
+    return whole_number(knots, "The count of knots")
+
+
+def _as_domain(domain: Any) -> AnyArray | None:
+    if domain is None:
+        return None
+    if isinstance(domain, tuple) and len(domain) == 2:
+        ends = [_concrete_on_host(as_array(end, "domain", dates=True)) for end in domain]
+        module: Any = jnp if is_traced(*ends) else np
+        return module.stack(module.broadcast_arrays(*ends), axis=-1)
+    array = as_array(domain, "domain", dates=True)
+    if array.shape[-1:] != (2,):
+        raise ValueError(
+            f"domain must be (lower, upper) or an array of shape (..., 2); got shape {array.shape}."
+        )
+    return _concrete_on_host(array)

@@ -1,0 +1,42 @@
+"""R's spellings of the B-spline and natural bases."""
+
+from typing import Any
+
+from jaxsplines._inputs.arrays import as_array, whole_number, with_rank
+from jaxsplines._splines.bsplines import BSplineBasis
+from jaxsplines._splines.natural import NaturalBasis
+
+
+def bs(
+    *, df: int | None = None, knots: Any = None, degree: int = 3, domain: Any = None
+) -> BSplineBasis:
+    """R's `bs`: B-splines with `df - degree` knots at quantiles, or with given `knots`.
+
+    `df` excludes the intercept, so the size is `df + 1`; `knots` always means positions;
+    and `domain` is R's `Boundary.knots`. R's default columns are `basis(x, intercept=False)`.
+
+    Example:
+        >>> bs(df=6).size, bs(knots=40).knots
+        (7, array([40.]))
+    """
+    return BSplineBasis(_knots(df, knots, whole_number(degree, "degree")), degree, domain=domain)
+
+
+def ns(*, df: int | None = None, knots: Any = None, domain: Any = None) -> NaturalBasis:
+    """R's `ns`: natural cubic splines with `df - 1` knots at quantiles, or with given `knots`.
+
+    The arguments mean what they do in `bs`.
+
+    Example:
+        >>> ns(df=4).size
+        5
+    """
+    return NaturalBasis(_knots(df, knots, 1), domain=domain)
+
+
+def _knots(df: int | None, knots: Any, df_without_knots: int) -> Any:
+    if knots is None:
+        return 0 if df is None else whole_number(df, "df", df_without_knots) - df_without_knots
+    if df is not None:
+        raise ValueError("Pass either df or knots, since each determines the other.")
+    return with_rank(as_array(knots, "knots", dates=True), 0)
