@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxsplines._inputs.arrays import batch_shape, float_dtype, to_device, with_rank
 from jaxsplines._inputs.samples import as_samples
 from jaxsplines._kernels.design import tile_footprint
-from jaxsplines._kernels.screening import Points, flag_coarse_x
+from jaxsplines._kernels.screening import Points, equal_weights, flag_coarse_x
 from jaxsplines._kernels.series_map import map_series
 from jaxsplines._kernels.space import Space
 from jaxsplines._splines.basis import Basis
@@ -34,8 +34,8 @@ class Data:
 
     @property
     def points(self) -> Points:
-        ones = jnp.ones((1,) * self.y.ndim, self.y.dtype)
-        return Points(self.x, self.y, ones if self.weights is None else self.weights)
+        weights = equal_weights(self.y) if self.weights is None else self.weights
+        return Points(self.x, self.y, weights)
 
     def coarse_x(self, basis: Basis, rounded_from: Array) -> Array:
         """Flag the series whose x is too far from zero, for its range, to be float32."""

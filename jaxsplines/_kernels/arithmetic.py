@@ -1,10 +1,15 @@
 """Small array operations with the guarantees that every kernel needs."""
 
 import functools
+from collections.abc import Callable
+from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
+
+T = TypeVar("T")
 
 # At default precision, NVIDIA GPUs contract float32 with 10 mantissa bits.
 einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
@@ -33,3 +38,38 @@ def lookup(table: Array, index: Array) -> Array:
     return jnp.take_along_axis(
         table, index, axis=-1, mode="promise_in_bounds", wrap_negative_indices=False
     )
+
+
+def materialise(arrays: T) -> T:
+    """Have XLA's CPU backend store `arrays`, rather than recompute them wherever they are read.
+
+    It otherwise fuses the making of a small table into the lookups of a million points. It
+    drops optimisation barriers before fusing, but cannot fuse through a branch.
+    """
+
+    def through_branch(arrays: T) -> T:
+        zeros = functools.partial(jax.tree.map, jnp.zeros_like)
+        return lax.cond(lax.optimization_barrier(True), lambda same: same, zeros, arrays)
+
+    return lax.platform_dependent(arrays, cpu=through_branch, default=lambda same: same)
+
+
+def lesser(a: Array, b: Array) -> Array:
+    """The minimum of values that are not NaN, in one instruction."""
+    return lax.select(b < a, b, a)
+
+
+def greater(a: Array, b: Array) -> Array:
+    """The maximum of values that are not NaN, in one instruction."""
+    return lax.select(b > a, b, a)
+
+
+def reduce_together(*jobs: tuple[Array, Callable[[Array, Array], Array], float]) -> list[Array]:
+    """Reduce the last axis of each `(values, operation, identity)` in a single pass."""
+    values, operations, identities = zip(*jobs, strict=True)
+    starts = [jnp.array(i, v.dtype) for i, v in zip(identities, values, strict=True)]
+
+    def combine(left: list[Array], right: list[Array]) -> list[Array]:
+        return [f(a, b) for f, a, b in zip(operations, left, right, strict=True)]
+
+    return lax.reduce(list(values), starts, combine, (values[0].ndim - 1,))

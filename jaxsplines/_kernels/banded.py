@@ -70,31 +70,35 @@ def _advance(window: Array) -> Array:
 def factorise(band: Array) -> Factor:
     """Factor a positive semidefinite band. If it is singular, `condition` says so."""
     band = widen(band, 1)
-    width = band.shape[1] - 1
+    size, width = len(band), band.shape[1] - 1
+    diagonal = lax.stop_gradient(band[:, 0])
+    floor = jnp.where(diagonal > 0, _LEAST_RELATIVE_PIVOT * diagonal, 1)
 
-    def eliminate(
-        carry: tuple[Array, Array], original: Array
-    ) -> tuple[tuple[Array, Array], tuple[Array, Array, Array]]:
-        pending, pushed = carry
-        row = original - pending[0]
-        diagonal = original[0]
-        floor = jnp.where(diagonal > 0, _LEAST_RELATIVE_PIVOT * diagonal, 1)
-        singular = (diagonal <= 0) | (row[0] <= floor)
-        pivot = jnp.where(singular, floor, row[0])
-        multipliers = jnp.where(singular[None], 0, row[1:] / pivot[None])
-        shifted = jnp.stack([pad_axis(row[k + 1 :], 0, k + 1) for k in range(width)])
-        pending = _advance(pending) + multipliers[:, None] * shifted
+    # Each row is updated in place from those above it, which takes XLA the fewest passes.
+    # Two columns ride along: LINPACK's probe `L^-1 (±sqrt(diagonal))`, with the signs that
+    # make it grow, and the floor under which a pivot counts as zero.
+    def eliminate(j: Array, rows: Array) -> Array:
+        window = lax.dynamic_slice_in_dim(rows, j, width + 1)
+        entries, pushed = window[width, : width + 1], jnp.zeros_like(window[0, 0])
+        for distance in range(1, width + 1):
+            above = window[width - distance]
+            ratio = _ratio(above[distance], above[0], above[-1])
+            pushed -= ratio * above[-2]
+            entries -= ratio[None] * pad_axis(above[distance : width + 1], 0, distance)
+        probe = pushed + jnp.copysign(window[width, -2], pushed)
+        row = jnp.concatenate([entries, lax.stop_gradient(probe)[None], window[width, -1:]])
+        return lax.dynamic_update_slice_in_dim(rows, row[None], j + width, 0)
 
-        # LINPACK's estimate: solve L z = ±sqrt(diagonal), with signs that make z grow.
-        scale, carried = lax.stop_gradient((diagonal, pushed[0]))
-        probe = carried + jnp.copysign(jnp.sqrt(jnp.abs(scale)), carried)
-        pushed = _advance(pushed) - multipliers * probe[None]
-        growth = jnp.where(singular, jnp.inf, lax.stop_gradient(probe**2 / pivot))
-        return (pending, pushed), (pivot, multipliers, growth)
+    extras = jnp.stack([jnp.sqrt(floor / _LEAST_RELATIVE_PIVOT), floor], axis=1)
+    rows = pad_axis(jnp.concatenate([band, extras], axis=1), width, 0)
+    rows = lax.fori_loop(0, size, eliminate, rows)[width:]
+    pivots = jnp.where(rows[:, 0] > floor, rows[:, 0], floor)
+    multipliers = _ratio(rows[:, 1:-2], rows[:, :1], floor[:, None])
+    return Factor(pivots, multipliers, lax.stop_gradient(rows[:, -2] ** 2 / pivots).max(axis=0))
 
-    start = (jnp.zeros((width, *band.shape[1:]), band.dtype), jnp.zeros_like(band[0, 1:]))
-    _, (pivots, multipliers, growth) = lax.scan(eliminate, start, band)
-    return Factor(pivots, multipliers, growth.max(axis=0))
+
+def _ratio(entry: Array, pivot: Array, floor: Array) -> Array:
+    return entry * jnp.where(pivot > floor, 1 / jnp.where(pivot > floor, pivot, 1), 0)
 
 
 def solve(factor: Factor, vector: Array) -> Array:

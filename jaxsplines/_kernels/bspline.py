@@ -5,11 +5,10 @@ the span is `[window[degree - 1], window[degree])`. All other axes are elementwi
 """
 
 import math
-from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxsplines._kernels.arithmetic import divide_or_zero, lookup, pad_axis
 from jaxsplines._kernels.spans import find_span
@@ -25,24 +24,33 @@ def domain_breaks(knot_vector: Array, degree: int) -> Array:
     return knot_vector[..., degree : knot_vector.shape[-1] - degree]
 
 
-def _raise_degree(values: Array, window: Array, x: Array | None) -> Array:
-    """One level of the recursion; for `x=None`, its derivative with respect to x."""
-    middle, level = len(window) // 2, len(values)
-    left, right = window[middle - level : middle], window[middle : middle + level]
-    if x is None:
-        rising = values * divide_or_zero(level, right - left)
-        falling = -rising
-    else:
-        share = divide_or_zero(x[None] - left, right - left)
-        rising, falling = values * share, values * (1 - share)
-    return pad_axis(falling, 0, 1) + pad_axis(rising, 1, 0)
+def _cox_de_boor(window: Array, arguments: Array, slopes: int = 0) -> tuple[Array, Array]:
+    """Run the recursion, with one of `(degree, ...)` `arguments` in place of x at each level.
 
+    The last `slopes` levels are differentiated with respect to x. A loop over levels of one
+    shape compiles as quickly for degree 15 as for 1; rows beyond a level's degree are zero.
 
-def _blossom(window: Array, arguments: Sequence[Array | None]) -> Array:
-    values = jnp.ones((1, *window.shape[1:]), window.dtype)
-    for x in arguments:
-        values = _raise_degree(values, window, x)
-    return values
+    Returns:
+        The `(degree + 1, ...)` B-splines, and those of all lower degrees, lowest first.
+    """
+    degree = len(window) // 2
+    right = pad_axis(window[degree:], 0, 1)
+
+    def raise_degree(values: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        level, x = step
+        left = lax.dynamic_slice_in_dim(window, degree - level, degree + 1)
+        is_slope = level > degree - slopes if slopes else False
+        rising = divide_or_zero(
+            jnp.where(is_slope, level.astype(x.dtype), x[None] - left), right - left
+        )
+        falling = jnp.where(is_slope, 0, 1) - rising
+        return values * falling + pad_axis(values * rising, 1, -1), values
+
+    ones = jnp.ones_like(window.sum(axis=0) + arguments.sum(axis=0))
+    start = pad_axis(ones[None], 0, degree)
+    if degree == 0:
+        return start, start[:0, None]
+    return lax.scan(raise_degree, start, (np.arange(1, degree + 1, dtype=np.int32), arguments))
 
 
 def local_values(
@@ -57,8 +65,9 @@ def local_values(
     columns = jnp.stack([first + i for i in range(degree + 1)])
     if derivative > degree or degree == 0:
         return columns, jnp.full(columns.shape, derivative == 0, knot_vector.dtype)
-    window = jnp.stack([lookup(knot_vector, first + i + 1) for i in range(2 * degree)])
-    return columns, _blossom(window, [x] * (degree - derivative) + [None] * derivative)
+    offsets = np.arange(1, 2 * degree + 1, dtype=np.int32).reshape(-1, *[1] * first.ndim)
+    window = lookup(knot_vector[None], first[None] + offsets)
+    return columns, _cox_de_boor(window, jnp.broadcast_to(x, (degree, *x.shape)), derivative)[0]
 
 
 def bezier_extraction(window: Array) -> Array:
@@ -69,33 +78,40 @@ def bezier_extraction(window: Array) -> Array:
     """
     degree = len(window) // 2
     power = np.arange(degree + 1).reshape(-1, *[1] * (window.ndim - 1))
-    ends = [
-        jnp.where(level < power, window[degree][None], window[degree - 1][None])
-        for level in range(degree)
-    ]
+    # The blossom at j right ends and degree - j left ends.
+    levels = np.arange(degree).reshape(-1, *[1] * window.ndim)
+    right, left = window[degree : degree + 1, None], window[degree - 1 : degree, None]
+    ends = jnp.where(levels < power[None], right, left)
     binomials = np.vectorize(math.comb)(degree, power).astype(window.dtype)
-    return _blossom(window[:, None], ends) * binomials[None]
+    return _cox_de_boor(window[:, None], ends)[0] * binomials[None]
 
 
-def taylor_coefficients(
-    window: Array, coefficients: Array, centre: Array, step: Array
-) -> list[Array]:
+def taylor_coefficients(window: Array, coefficients: Array, centre: Array, step: Array) -> Array:
     """A span's polynomial in powers of `(x - centre) / step`, lowest first.
 
     Higher powers come from differences of the `degree + 1` coefficients, so that a large
     constant in the spline does not cost them any digits.
     """
     degree = len(window) // 2
-    by_degree = [_blossom(window, [])]
-    for _ in range(degree):
-        by_degree.append(_raise_degree(by_degree[-1], window, centre))
-    powers: list[Array] = []
-    for power in range(degree + 1):
-        order = degree - power
-        if power:
-            support = window[degree : degree + order + 1] - window[power - 1 : degree]
-            scale = divide_or_zero(step[None], support) * ((order + 1) / power)
-            coefficients = (coefficients[1:] - coefficients[:-1]) * scale
-        relative = (coefficients - coefficients[:1]) * by_degree[order]
-        powers.append(coefficients[0] + sum(relative[1:]))
-    return powers
+    highest, lower = _cox_de_boor(window, jnp.broadcast_to(centre, (degree, *centre.shape)))
+    right = pad_axis(window[degree:], 0, 1)
+
+    def differentiate(coefficients: Array, level: tuple[Array, Array]) -> tuple[Array, Array]:
+        power, values = level
+        left = lax.dynamic_slice_in_dim(window, power - 1, degree + 1)
+        index = lax.broadcasted_iota(jnp.int32, left.shape, 0)
+        scale = divide_or_zero(step[None], jnp.where(index <= degree - power, right - left, 0))
+        differences = pad_axis(coefficients, -1, 1) - coefficients
+        coefficients = (
+            differences
+            * scale
+            * ((degree + 1 - power).astype(step.dtype) / power.astype(step.dtype))
+        )
+        return coefficients, sum(coefficients * values)
+
+    value = coefficients[0] + sum((coefficients - coefficients[:1]) * highest)
+    if degree == 0:
+        return value[None]
+    start = coefficients + jnp.zeros_like(highest)
+    levels = (np.arange(1, degree + 1, dtype=np.int32), lower[::-1])
+    return jnp.concatenate([value[None], lax.scan(differentiate, start, levels)[1]])

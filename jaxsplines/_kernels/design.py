@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsplines._kernels.arithmetic import einsum, lookup, pad_axis
+from jaxsplines._kernels.arithmetic import einsum, materialise, pad_axis
 from jaxsplines._kernels.banded import add_up_band, add_up_vector
 from jaxsplines._kernels.space import Space
-from jaxsplines._kernels.spans import locate
+from jaxsplines._kernels.spans import find_span
 
 _POINTS_PER_CHUNK = 2**16
-_LANES = 8
+_LANES = 4
 # Beyond these, matrix products with a dense B cost more than scattering the points.
 _MOST_DENSE_COLUMNS = 1024
 _MOST_DENSE_ELEMENTS = 2**24
@@ -40,24 +40,37 @@ class Design:
         if space.ends == "periodic":
             start = breaks[:, :1]
             x = start + jnp.mod(x - start, breaks[:, -1:] - start)
-        self.span, self.u = locate(breaks, x)
+        self.span = find_span(breaks, x)
+        left, right = self.at_points(jnp.stack([breaks[:, :-1], breaks[:, 1:]]))
+        self.u = (x - left) / (right - left)
         self.linear_tails = space.ends == "natural" and space.points_outside
+
+    def at_points(self, tables: Array) -> list[Array]:
+        """Each point's entry in each of `(k, series, spans)` tables."""
+        slots = self._slots(self.span, tables.shape[1])
+        return [
+            table.at[slots].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            for table in materialise(tables.reshape(len(tables), -1))
+        ]
+
+    def by_span(self, values: Array) -> Array:
+        """Sum `(series, n, ...)` values to `(series, spans, ...)`."""
+        return self._scatter(self.span, values)
+
+    def terms(self) -> list[Array]:
+        """The Bernstein terms at the points."""
+        return [self._term(self.u, np.asarray(j)) for j in range(self.space.degree + 1)]
 
     def values(self, unknowns: Array) -> Array:
         """`B c`: the spline at the points."""
         local = unknowns[self.space.columns.T]
-        terms = sum(self.extraction * local[:, None]).transpose(0, 2, 1)  # type: ignore[union-attr]
-        return functools.reduce(
-            jnp.add,
-            (
-                lookup(term, self.span) * self._term(self.u, np.asarray(power))
-                for power, term in enumerate(terms)
-            ),
-        )
+        tables = _mix(self.extraction.swapaxes(0, 1), local[:, None])[:, 0].mT
+        products = map(jnp.multiply, self.at_points(tables), self.terms())
+        return functools.reduce(jnp.add, products)
 
     def project(self, values: Array) -> Array:
         """`B' v`."""
-        return self._vector(self._sums([], values, values))
+        return self._vector(jnp.stack([self.by_span(values * term).T for term in self.terms()]))
 
     def normal_equations(self, weights: Array, values: Array) -> tuple[Array, Array]:
         """`B'WB` and `B' v`, in one pass over the points."""
@@ -76,6 +89,20 @@ class Design:
         space = self.space
         gram = add_up_band(blocks, space.columns, space.size, space.width)
         return gram, self._vector(sums[len(pairs) :])
+
+    def _slots(self, span: Array, series: int) -> Array:
+        """Spans numbered through the tile, as XLA's fastest gathers and scatters want."""
+        return span + self.space.spans * jnp.arange(series, dtype=span.dtype)[:, None]
+
+    def _scatter(self, span: Array, values: Array) -> Array:
+        series, _, *lanes = values.shape
+        sums = jax.ops.segment_sum(
+            values.reshape(-1, *lanes),
+            self._slots(span, series).ravel(),
+            series * self.space.spans,
+            mode="promise_in_bounds",
+        )
+        return sums.reshape(series, -1, *lanes)
 
     def _vector(self, sums: Array) -> Array:
         blocks = _mix(self.extraction, sums[: self.space.degree + 1, None])[:, 0]
@@ -103,25 +130,14 @@ class Design:
         lanes = pairs + [(power, -1) for power in range(self.space.degree + 1)]
         # XLA vectorises across the lanes only if they fill whole registers.
         first, second = np.array(lanes + lanes[-1:] * (-len(lanes) % _LANES)).T
-        spans = self.space.spans
 
         def chunk_sums(span: Array, u: Array, weights: Array, values: Array) -> Array:
             u, weights, values = (a[..., None] for a in (u, weights, values))
             scale = jnp.where(second[None, None] < 0, values, weights)
             addends = scale * self._term(u, first) * self._term(u, second)
-            series = len(addends)
-            slot = span + spans * jnp.arange(series, dtype=span.dtype)[:, None]
-            sums = jax.ops.segment_sum(
-                addends.reshape(-1, len(first)),
-                slot.ravel(),
-                series * spans,
-                mode="promise_in_bounds",
-            )
-            return sums.reshape(series, spans, -1)
+            return self._scatter(span, addends)
 
-        # Without the barrier, XLA recomputes each point's inputs once per lane.
-        points = lax.optimization_barrier((self.span, self.u, weights, values))
-        return _sum_over_chunks(chunk_sums, *points).T
+        return _sum_over_chunks(chunk_sums, self.span, self.u, weights, values).T
 
 
 class SharedDesign:
@@ -130,8 +146,7 @@ class SharedDesign:
     def __init__(self, space: Space, breaks: Array, x: Array) -> None:
         self.space = space
         design = Design(space, breaks, x)
-        span, u = design.span[0], design.u[0]
-        terms = design._term(u[None], np.arange(space.degree + 1)[:, None])
+        span, terms = design.span[0], jnp.concatenate(design.terms())
         local = _mix(design.extraction[..., 0][:, :, span], terms[:, None])[:, 0]
         columns = jnp.asarray(space.columns.T)[:, span]
         hits = columns[:, None] == np.arange(space.size, dtype=np.int32)[None, :, None]
@@ -167,7 +182,7 @@ def suits_shared_design(space: Space, points: int, series: int) -> bool:
 def tile_footprint(space: Space, points: int, shared: bool) -> int:
     """What one series counts towards the size of a tile."""
     dense = shared and suits_shared_design(space, points, _FEWEST_DENSE_SERIES)
-    return max(points // 8 if dense else points, space.size * (space.width + 1) // 2)
+    return max(points // 2 if dense else points, space.size * (space.width + 1) // 2)
 
 
 def make_design(space: Space, breaks: Array, x: Array, series: int) -> Design | SharedDesign:

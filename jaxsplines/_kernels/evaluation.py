@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._kernels.arithmetic import divide_or_zero, einsum, lookup
+from jaxsplines._kernels.arithmetic import divide_or_zero, einsum, lookup, materialise
 from jaxsplines._kernels.bspline import (
     domain_breaks,
     local_values,
@@ -102,7 +102,10 @@ def _by_horner(
     rate = divide_or_zero(1, radius)
     for _ in range(derivative):
         powers = [power * k * rate for k, power in enumerate(powers)][1:] or [0 * powers[0]]
-    span = find_span(domain_breaks(knot_vector, degree), x)
+    powers, centre, rate, breaks = materialise(
+        (powers, centre, rate, domain_breaks(knot_vector, degree))
+    )
+    span = find_span(breaks, x)
     t = (x - lookup(centre, span)) * lookup(rate, span)
     values = lookup(powers[-1], span)
     for power in reversed(powers[:-1]):

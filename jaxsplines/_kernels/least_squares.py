@@ -5,6 +5,8 @@ others are gathered into small groups and refined against their residuals; where
 Gram matrix is singular, a faint penalty picks the smoothest of the solutions.
 """
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,9 +15,10 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxsplines._kernels import banded
+from jaxsplines._kernels.arithmetic import einsum
 from jaxsplines._kernels.bridge import bridge_penalty
-from jaxsplines._kernels.design import Design, SharedDesign, make_design
-from jaxsplines._kernels.screening import Points, Screening, screen
+from jaxsplines._kernels.design import Design, SharedDesign, make_design, suits_shared_design
+from jaxsplines._kernels.screening import Points, screen
 from jaxsplines._kernels.series_map import derivative_on_tile
 from jaxsplines._kernels.space import Space
 from jaxsplines._kernels.status import Status, flag
@@ -39,49 +42,30 @@ class Solution(NamedTuple):
     """Whether the bridge penalty took part."""
 
 
-def promised_accuracy(dtype: DTypeLike) -> float:
-    """The error in fitted values, over std(y), beyond which a series is flagged."""
-    return 1e-4 if jnp.dtype(dtype) == jnp.float32 else 1e-9
+class _Limits(NamedTuple):
+    """How far a series may go before its fitted values miss the promised accuracy."""
+
+    condition: float
+    """Of the Gram matrix, without refinement."""
+    swing: float
+    """Of the coefficients about y's mean, in standard deviations of y."""
+
+
+def _limits(space: Space, dtype: DTypeLike) -> _Limits:
+    accuracy = 1e-4 if jnp.dtype(dtype) == jnp.float32 else 1e-9
+    evaluation_error = float(jnp.finfo(dtype).eps) * (1 + space.degree / 4)
+    return _Limits(accuracy / float(jnp.finfo(jnp.float64).eps), accuracy / evaluation_error)
 
 
 def least_squares(space: Space, points: Points, breaks: Array, *, dtype: DTypeLike) -> Solution:
     """Fit each series, to the accuracy that results stored in `dtype` call for."""
-    screening, gram, projected = _assemble(space, points, breaks)
-    failed = screening.failed
-    factor = banded.factorise(gram)
-    unknowns = jnp.where(failed[None], 0, banded.solve(factor, projected))
-
-    accuracy = promised_accuracy(dtype)
-    largest_safe = accuracy / jnp.finfo(dtype).eps
-    explained = (unknowns * projected).sum(axis=0) / screening.total_weight
-    trusted = (factor.condition * jnp.finfo(gram.dtype).eps < accuracy) & (
-        (unknowns**2).max(axis=0) <= largest_safe**2 * explained
-    )
-    bridged = ~(factor.condition < _SINGULAR_CONDITION) & ~failed
-
-    def refine_group(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        waiting, *results = state
-        (rows,) = jnp.nonzero(waiting, size=min(_GROUP, len(waiting)), fill_value=waiting.argmax())
-        group_points, group_breaks, group_screening, group_bridged = jax.tree.map(
-            lambda a: a if len(a) == 1 else a[rows], (points, breaks, screening, bridged)
-        )
-        safe = group_points.made_safe(group_screening.level, group_screening.failed, group_breaks)
-        refined, rank, variance = _refine(space, safe, group_breaks, gram[..., rows], group_bridged)
-        oversized = (refined**2).max(axis=0) > largest_safe**2 * variance
-        status = jnp.where(
-            rank < space.size,
-            Status.RANK_DEFICIENT.value,
-            flag(oversized | group_bridged, Status.ILL_CONDITIONED),
-        )
-        updates = (False, refined, rank, status)
-        return tuple(a.at[..., rows].set(b) for a, b in zip(state, updates, strict=True))
-
-    rank = jnp.full(failed.shape, space.size, jnp.int32)
-    start = (~trusted & ~failed, unknowns, rank, screening.status)
-    _, unknowns, rank, status = lax.while_loop(lambda s: s[0].any(), refine_group, start)
-    level = jnp.where(failed, 0, screening.level)
-    coefficients = space.bspline_coefficients(unknowns, breaks) + level[None]
-    return Solution(coefficients.T, rank, screening.count, status, bridged)
+    limits = _limits(space, dtype)
+    in_general = functools.partial(_solve_each, space, points, breaks, limits)
+    shared = len(points.x) == len(points.weights) == len(breaks) == 1
+    if not (shared and suits_shared_design(space, points.x.shape[1], points.series)):
+        return in_general()
+    applies, shortcut = _complete_grid(space, points, breaks, limits)
+    return lax.cond(applies, shortcut, in_general)
 
 
 def least_squares_tangent(
@@ -116,40 +100,65 @@ def least_squares_tangent(
     )
 
 
-def _assemble(space: Space, points: Points, breaks: Array) -> tuple[Screening, Array, Array]:
-    """Screen the series, and form `B'WB` and `B'W (y - level)` for each."""
-    series = max(points.series, len(breaks))
-
-    def filled(
-        screening: Screening, gram: Array, projected: Array
-    ) -> tuple[Screening, Array, Array]:
-        return jax.tree.map(
-            lambda a: jnp.broadcast_to(a, (*a.shape[:-1], series)),
-            (screening, gram, projected),
-        )
-
-    def in_general() -> tuple[Screening, Array, Array]:
-        screening = screen(points)
-        x, y, weights = points.made_safe(screening.level, screening.failed, breaks)
-        design = make_design(space, breaks, x, series)
-        return filled(screening, *design.normal_equations(weights, weights * y))
-
-    if series == 1 or max(len(points.x), len(points.weights), len(breaks)) > 1:
-        return in_general()
-
-    # If no y is missing, series on one grid also share their screening and Gram matrix.
+def _complete_grid(
+    space: Space, points: Points, breaks: Array, limits: _Limits
+) -> tuple[Array, Callable[[], Solution]]:
+    """Whether one matrix product can fit a whole tile on one grid, and how."""
     grid = points._replace(y=jnp.zeros_like(points.x))
     screening = screen(grid)
-    x, _, weights = grid.made_safe(screening.level, screening.failed, breaks)
-    level = (points.y * weights).sum(axis=1) / screening.total_weight
+    x, y, weights = grid.made_safe(screening.level, screening.failed, breaks)
+    design = SharedDesign(space, breaks, x)
+    factor = banded.factorise(design.normal_equations(weights, y)[0])
+    pseudoinverse = banded.solve(factor, design.transpose)
+    operator, heaviest = pseudoinverse * weights, weights.argmax()
 
-    def without_gaps() -> tuple[Screening, Array, Array]:
-        design = make_design(space, breaks, x, series)
-        centred = weights * (points.y - level[:, None])
-        return filled(screening._replace(level=level), *design.normal_equations(weights, centred))
+    def shortcut() -> Solution:
+        level = lax.dynamic_slice_in_dim(points.y, heaviest, 1, axis=1)
+        unknowns = einsum("sn,pn->sp", points.y - level, operator)
+        coefficients = space.bspline_coefficients(unknowns.T, breaks).T + level
+        each = jnp.zeros(len(level), jnp.int32)
+        return Solution(coefficients, each + space.size, each + screening.count, each, each > 0)
 
-    complete = jnp.isfinite(level).all() & ~screening.failed[0]
-    return lax.cond(complete, without_gaps, in_general)
+    # By Cauchy-Schwarz, this bounds the swing whatever y is.
+    gain = (pseudoinverse * operator).sum(axis=1).max() * screening.total_weight
+    sound = (factor.condition < limits.condition) & (gain < limits.swing**2) & ~screening.failed
+    return sound[0] & jnp.isfinite(points.y.sum()), shortcut
+
+
+def _solve_each(space: Space, points: Points, breaks: Array, limits: _Limits) -> Solution:
+    series = max(points.series, len(breaks))
+    screening = jax.tree.map(lambda a: jnp.broadcast_to(a, series), screen(points))
+    failed = screening.failed
+    x, y, weights = points.made_safe(screening.level, failed, breaks)
+    gram, projected = make_design(space, breaks, x, series).normal_equations(weights, weights * y)
+    factor = banded.factorise(gram)
+    unknowns = jnp.where(failed[None], 0, banded.solve(factor, projected))
+
+    # The variance that the fit explains is a lower bound on y's, and costs no pass.
+    explained = (unknowns * projected).sum(axis=0) / screening.total_weight
+    modest = (unknowns**2).max(axis=0) <= limits.swing**2 * explained
+    waiting = ~(modest & (factor.condition < limits.condition) | failed)
+    bridged = ~(factor.condition < _SINGULAR_CONDITION) & ~failed
+
+    def refine_group(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        waiting = state[0]
+        first, rows = lax.top_k(waiting.astype(jnp.float32), min(_GROUP, series))
+        rows = jnp.where(first > 0, rows, rows[0])
+        group = jax.tree.map(
+            lambda a: a if len(a) == 1 else a[rows], (points, breaks, screening.level, bridged)
+        )
+        updates = (False, *_refine(space, *group, gram[..., rows], limits))
+        return tuple(a.at[..., rows].set(b) for a, b in zip(state, updates, strict=True))
+
+    def refine_all(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        return lax.while_loop(lambda state: state[0].any(), refine_group, state)
+
+    # The branch keeps XLA from hoisting the loop's work to where every tile pays for it.
+    start = (waiting, unknowns, jnp.full(series, space.size, jnp.int32), screening.status)
+    _, unknowns, rank, status = lax.cond(waiting.any(), refine_all, lambda same: same, start)
+    level = jnp.where(failed, 0, screening.level)
+    coefficients = space.bspline_coefficients(unknowns, breaks) + level[None]
+    return Solution(coefficients.T, rank, screening.count, status, bridged)
 
 
 def _score(design: Design | SharedDesign, points: Points, unknowns: Array) -> Array:
@@ -168,9 +177,16 @@ def _add(first: Array, second: Array) -> Array:
 
 
 def _refine(
-    space: Space, points: Points, breaks: Array, gram: Array, bridged: Array
+    space: Space,
+    points: Points,
+    breaks: Array,
+    level: Array,
+    bridged: Array,
+    gram: Array,
+    limits: _Limits,
 ) -> tuple[Array, Array, Array]:
-    """Solve by iterative refinement; returns the unknowns, the rank and y's variance."""
+    """Solve by iterative refinement; returns the unknowns, the rank and the flags."""
+    points = points.made_safe(level, jnp.zeros_like(bridged), breaks)
     design = make_design(space, breaks, points.x, len(bridged))
     penalty = _bridge_strength(gram, bridged) * bridge_penalty(space, breaks)
     factor = banded.factorise(_add(gram, penalty))
@@ -185,4 +201,8 @@ def _refine(
     undetermined = banded.trace_of_product(banded.inverse_band(factor), penalty)
     rank = space.size - jnp.round(undetermined).astype(jnp.int32)
     variance = (points.weights * points.y**2).sum(axis=1) / points.weights.sum(axis=1)
-    return unknowns, rank, variance
+    oversized = (unknowns**2).max(axis=0) > limits.swing**2 * variance
+    deficient = rank < space.size
+    doubtful = ~deficient & (oversized | bridged)
+    status = flag(deficient, Status.RANK_DEFICIENT) | flag(doubtful, Status.ILL_CONDITIONED)
+    return unknowns, rank, status

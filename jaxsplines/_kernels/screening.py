@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._kernels.arithmetic import divide_or_zero
+from jaxsplines._kernels.arithmetic import divide_or_zero, greater, lesser, reduce_together
 from jaxsplines._kernels.placement import data_range
 from jaxsplines._kernels.status import Status, flag, has
 
@@ -44,6 +44,11 @@ class Points(NamedTuple):
         )
 
 
+def equal_weights(like: Array) -> Array:
+    """Weights of 1. The barrier keeps XLA from folding sums of a million of them, slowly."""
+    return lax.optimization_barrier(jnp.ones((1,) * like.ndim, like.dtype))
+
+
 class Screening(NamedTuple):
     """What one pass over the points tells about each series; every field is `(series,)`."""
 
@@ -62,13 +67,15 @@ def screen(points: Points) -> Screening:
     """Count each series' points and flag the faults that rule out any fit."""
     x, y, weights = points = lax.stop_gradient(points)
     present = points.present
-    weight = jnp.where(present, weights, 0)
-    count = present.sum(axis=1, dtype=jnp.int32)
-    total_weight = weight.sum(axis=1)
-    total = jnp.where(present, weight * y, 0).sum(axis=1)
-    lowest = jnp.where(present, x, jnp.inf).min(axis=1)
-    highest = jnp.where(present, x, -jnp.inf).max(axis=1)
-    negative = ((weights < 0) & ~jnp.isnan(x) & ~jnp.isnan(y)).any(axis=1)
+    count, total_weight, total, lowest, highest, least_weight = reduce_together(
+        (present.astype(jnp.int32), lax.add, 0),
+        (jnp.where(present, weights, 0), lax.add, 0),
+        (jnp.where(present, weights * y, 0), lax.add, 0),
+        (jnp.where(present, x, jnp.inf), lesser, jnp.inf),
+        (jnp.where(present, x, -jnp.inf), greater, -jnp.inf),
+        (jnp.where((weights < 0) & ~jnp.isnan(x) & ~jnp.isnan(y), weights, 0), lesser, 0),
+    )
+    negative = least_weight < 0
     infinite = ~jnp.isfinite(total) | (lowest == -jnp.inf) | (highest == jnp.inf)
     status = (
         flag((count == 0) & ~negative, Status.NO_DATA)

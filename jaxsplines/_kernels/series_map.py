@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Primitive
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
 
@@ -97,8 +97,8 @@ class _Map:
         return on_each_shard(bind, operands, self.rank)
 
     @functools.cached_property
-    def traced_once(self) -> Any:
-        return jax.jit(self.kernel)
+    def _traces(self) -> dict[tuple[jax.ShapeDtypeStruct, ...], ClosedJaxpr]:
+        return {}
 
     def batch_shape(self, operands: Sequence[Any]) -> tuple[int, ...]:
         return jnp.broadcast_shapes(*(a.shape[: self.rank] for a in operands))
@@ -114,20 +114,24 @@ class _Map:
             length += -length % _VECTOR_LANES
         return max(1, min(length, series))
 
-    def tile_results(self, operands: Sequence[Any], length: int) -> list[Any]:
-        """The shapes and dtypes that the kernel returns for one tile."""
-        tiles = [
+    def trace(self, operands: Sequence[Any], length: int) -> ClosedJaxpr:
+        """The kernel on one tile. Shape inference and lowering share the one slow trace."""
+        tiles = tuple(
             jax.ShapeDtypeStruct(
                 (1 if self.is_shared(a) else length, *a.shape[self.rank :]), a.dtype
             )
             for a in operands
-        ]
-        return self.traced_once.eval_shape(*tiles)
+        )
+        if tiles not in self._traces:
+            with jax.enable_x64(True), jax.disable_jit(False):
+                self._traces[tiles] = jax.make_jaxpr(self.kernel)(*tiles)
+        return self._traces[tiles]
 
     def run(self, *operands: Array, budget: int) -> list[Array]:
         batch = self.batch_shape(operands)
         series = math.prod(batch)
         length = self.tile_length(series, budget)
+        traced = self.trace(operands, length)
 
         def flatten(operand: Array) -> Array:
             core = operand.shape[self.rank :]
@@ -141,16 +145,15 @@ class _Map:
             tiles = [a if len(a) == 1 else lax.dynamic_slice_in_dim(a, start, length) for a in rows]
             return [
                 lax.dynamic_update_slice_in_dim(whole, part, start, 0)
-                for whole, part in zip(results, self.traced_once(*tiles), strict=True)
+                for whole, part in zip(results, jaxpr_as_fun(traced)(*tiles), strict=True)
             ]
 
         rows = [flatten(operand) for operand in operands]
         if length == series:
-            results = self.traced_once(*rows)
+            results = jaxpr_as_fun(traced)(*rows)
         else:
             results = [
-                jnp.zeros((series, *part.shape[1:]), part.dtype)
-                for part in self.tile_results(operands, length)
+                jnp.zeros((series, *part.shape[1:]), part.dtype) for part in traced.out_avals
             ]
             if series:
                 results = lax.fori_loop(0, -(-series // length), run_tile, results)
@@ -159,9 +162,7 @@ class _Map:
 
 def _abstract_eval(*operands: Any, call: _Map) -> list[Any]:
     batch = call.batch_shape(operands)
-    with jax.enable_x64(True):
-        length = call.tile_length(math.prod(batch), CPU_TILE)
-        parts = call.tile_results(operands, length)
+    parts = call.trace(operands, call.tile_length(math.prod(batch), CPU_TILE)).out_avals
     like = operands[0]
     sharding = like.sharding.update(spec=jax.sharding.PartitionSpec())
     return [

@@ -1,9 +1,10 @@
 """Find the span that holds each point."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxsplines._kernels.arithmetic import lookup, pad_axis
+from jaxsplines._kernels.arithmetic import lookup
 
 # Comparing with every knot vectorises, so it beats bisection up to about this many.
 _MOST_KNOTS_TO_COUNT = 32
@@ -21,28 +22,20 @@ def find_span(breaks: Array, x: Array) -> Array:
     """
     breaks, x = lax.stop_gradient((breaks, x))
     knots = _thresholds(breaks)
-    count = knots.shape[-1]
-    shape = jnp.broadcast_shapes(x.shape, (*breaks.shape[:-1], 1))
-    span = jnp.zeros(shape, jnp.int32)
-    if count <= _MOST_KNOTS_TO_COUNT:
-        for k in range(count):
-            span += x >= knots[..., k : k + 1]
+    # Count among every stride-th knot, then bisect what lies between those.
+    levels = (knots.shape[-1] // (_MOST_KNOTS_TO_COUNT + 1)).bit_length()
+    stride = 2**levels
+    span = jnp.zeros_like(x + breaks[..., :1], jnp.int32)
+    for k in range(stride - 1, knots.shape[-1], stride):
+        span += jnp.where(x >= knots[..., k : k + 1], jnp.int32(stride), jnp.int32(0))
+    if levels == 0:
         return span
+    padded = jnp.pad(knots, [(0, 0)] * (x.ndim - 1) + [(1, stride)], constant_values=jnp.nan)
 
-    levels = count.bit_length()
-    padded = pad_axis(knots, 1, 2**levels - 1 - count, axis=-1)
-    padded = jnp.where(jnp.arange(2**levels)[(None,) * (x.ndim - 1)] > count, jnp.nan, padded)
-    for level in reversed(range(levels)):
-        probe = span + 2**level
-        span = jnp.where(x >= lookup(padded, probe), probe, span)
-    return span
+    def bisect(span: Array, step: Array) -> tuple[Array, None]:
+        return jnp.where(x >= lookup(padded, span + step), span + step, span), None
 
-
-def locate(breaks: Array, x: Array) -> tuple[Array, Array]:
-    """Each point's span, and its coordinate there: 0 at the left end, 1 at the right."""
-    span = find_span(breaks, x)
-    left, right = lookup(breaks[..., :-1], span), lookup(breaks[..., 1:], span)
-    return span, (x - left) / (right - left)
+    return lax.scan(bisect, span, 2 ** np.arange(levels, dtype=np.int32)[::-1])[0]
 
 
 def _thresholds(breaks: Array) -> Array:

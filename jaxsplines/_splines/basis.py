@@ -26,6 +26,7 @@ from jaxsplines._inputs.samples import as_samples
 from jaxsplines._kernels.bspline import local_values
 from jaxsplines._kernels.evaluation import domain_of, spread_columns
 from jaxsplines._kernels.placement import data_range, make_breaks, quantile_knots, uniform_knots
+from jaxsplines._kernels.screening import equal_weights
 from jaxsplines._kernels.series_map import map_series
 from jaxsplines._kernels.sharding import with_inferred_sharding
 from jaxsplines._kernels.space import Space
@@ -211,7 +212,7 @@ class Basis(abc.ABC):
             return quantile_knots(count, x, weights, domain), domain
 
         rank = x.ndim - 1
-        weights = with_rank(jnp.ones(1, x.dtype) if weights is None else weights, rank)
+        weights = with_rank(equal_weights(x) if weights is None else weights, rank)
         domain = None if self._domain is None else self._domain.astype(x.dtype)
         return map_series(kernel, x, weights, domain, rank=rank, dtype=x.dtype)
 
