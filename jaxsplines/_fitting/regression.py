@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxsplines._fitting.data import Data, map_over_design, prepare
+from jaxsplines._fitting.estimator import Estimator
 from jaxsplines._fitting.report import report
 from jaxsplines._fitting.result import Fit
 from jaxsplines._kernels.least_squares import Solution, least_squares, least_squares_tangent
@@ -43,22 +44,43 @@ def fit(x: Any, y: Any, basis: Basis, *, weights: Any = None) -> Fit:
         [[0.5, 2.0], [3.5, 2.0]]
     """
     data, placed, rounded_from = prepare(x, y, weights, basis)
-    space = dataclasses.replace(placed._space, points_outside=basis._domain is not None)
-    coefficients, edf, count, status = _fit(space, data, placed, rounded_from)
-    report(status)
-    return Fit(status, edf, count, coefficients, placed, data, None)
+    result = fit_prepared(data, placed, rounded_from, points_outside=basis._domain is not None)
+    report(result.status)
+    return result
 
 
-@functools.partial(jax.jit, static_argnums=0)
+def fit_prepared(
+    data: Data,
+    basis: Basis,
+    rounded_from: Array,
+    *,
+    points_outside: bool = True,
+    knot_counts: Array | None = None,
+) -> Fit:
+    """`fit` on what `prepare` returned, without reporting.
+
+    Args:
+        points_outside: False promises that the domain holds every point, which saves time.
+        knot_counts: How many knots each series uses, if the rest are parked on the right end.
+    """
+    space = dataclasses.replace(basis._space, points_outside=points_outside)
+    status, edf, n_points, coefficients = _fit(
+        space, data, basis, rounded_from, knot_counts is None
+    )
+    return Fit(status, edf, n_points, coefficients, basis, Estimator(), data, knot_counts)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 4))
 def _fit(
-    space: Space, data: Data, basis: Basis, rounded_from: Array
+    space: Space, data: Data, basis: Basis, rounded_from: Array, flag_knots: bool
 ) -> tuple[Array, Array, Array, Array]:
     breaks, basis_status = basis._breaks(data.y.dtype)
+    if not flag_knots:
+        basis_status &= ~Status.KNOT_OUTSIDE.value
     solution = solve(space, data.points, breaks)
     status = merge(solution.status, basis_status, data.coarse_x(basis, rounded_from))
-    failed = has(status, Status.FAILED)
-    edf = jnp.where(failed, jnp.nan, solution.rank.astype(breaks.dtype))
-    return solution.coefficients, edf, solution.count, status
+    edf = jnp.where(has(status, Status.FAILED), jnp.nan, solution.rank.astype(breaks.dtype))
+    return status, edf, solution.n_points, solution.coefficients
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -14,6 +14,14 @@ _CAUSES = {
     Status.NEGATIVE_WEIGHT: "a negative weight",
     Status.INFINITE_VALUE: "an infinite x, y or weight, or one too large for the dtype",
     Status.INVALID_BASIS: "NaN knots, or a domain that is empty or not finite",
+    Status.INVALID_SETTING: "a lam, edf or max_rss that is NaN or out of range",
+    Status.INVALID_RESPONSE: "a y outside the range of its family",
+    Status.TIED_X: "two different y at one x, which no curve can interpolate",
+    Status.NOT_CONVERGED: "a search that stopped before it converged or reached its target",
+    Status.INTERPOLATES: (
+        "a smoothing criterion that has no minimum short of interpolation; pass lam or edf"
+    ),
+    Status.SEPARATED: "responses that the curve separates, so that its coefficients diverge",
     Status.RANK_DEFICIENT: (
         "a rank-deficient design (a gap, or too few distinct x), which was bridged "
         "smoothly; fewer knots avoid that"

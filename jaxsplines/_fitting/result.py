@@ -2,22 +2,38 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxsplines._fitting.data import Data, map_over_design
-from jaxsplines._inputs.arrays import whole_number
+from jaxsplines._fitting.data import Data
+from jaxsplines._fitting.estimator import Estimator, Posterior
+from jaxsplines._fitting.intervals import critical_value
+from jaxsplines._fitting.summary import summarise
+from jaxsplines._inputs.arrays import is_traced, one_of, whole_number, with_rank
 from jaxsplines._inputs.pytrees import pytree, replace, select_series, without_shared_axes
-from jaxsplines._kernels.arithmetic import divide_or_zero
-from jaxsplines._kernels.residuals import Sums, sum_over_points
+from jaxsplines._kernels.arithmetic import divide_or_zero, safe_sqrt
+from jaxsplines._kernels.residuals import Sums
+from jaxsplines._kernels.screening import Points
 from jaxsplines._kernels.sharding import with_inferred_sharding
 from jaxsplines._kernels.status import Status, has
 from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.query import as_query
 from jaxsplines._splines.spline import Spline
+
+# `1 - leverage` counts as zero below this multiple of the root of its rounding.
+_LEAST_SLACK = 0.1
+
+
+class _Kept(NamedTuple):
+    """What a compact fit keeps in place of its data."""
+
+    sums: Sums
+    loocv: Array
+    posterior: Posterior
 
 
 @pytree
@@ -37,13 +53,15 @@ class Fit:
     _coefficients: Array
     """Of the B-splines. Failed series hold finite stand-ins, masked on the way out."""
     _basis: Basis
+    _estimator: Estimator
     _data: Data | None
-    _stored_sums: Sums | None
+    _knot_counts: Array | None = None
+    """Where series differ in their number of knots; the spare ones lie on the right end."""
+    _kept: _Kept | None = None
 
     def __call__(self, x: Any, derivative: int = 0) -> Array:
         """The curve or a derivative at `(m,)` or `(..., m)` points, as `(..., m)`."""
-        points, dtype, scalar = as_query(x, self.batch_shape, self._coefficients)
-        offsets = self._basis._measure(points, dtype)
+        offsets, scalar = self._query(x)
         return self._curve._at(offsets, whole_number(derivative, "derivative"), scalar)
 
     @property
@@ -63,8 +81,23 @@ class Fit:
 
     @property
     def knots(self) -> Any:
-        """The interior knots in the caller's units: `(K,)` if shared, else `(..., K)`."""
-        return self.basis.knots
+        """The interior knots in the caller's units: `(K,)` if shared, else `(..., K)`.
+
+        Where their number varies by series, they are padded with NaN (NaT for dates).
+        """
+        if self._knot_counts is None:
+            return self.basis.knots
+        basis = self._basis
+        module: Any = jnp if is_traced(basis._knots, self._knot_counts) else np
+        index = with_rank(np.arange(basis.n_knots), self.status.ndim)
+        used = index < module.asarray(self._knot_counts)[..., None]
+        return basis._known_axis.restore(module.where(used, basis._knots, np.nan))
+
+    @property
+    def n_knots(self) -> Array:
+        """The number of interior knots of each series."""
+        counts = self._basis.n_knots if self._knot_counts is None else self._knot_counts
+        return jnp.zeros_like(self.status) + counts
 
     @property
     def spline(self) -> Spline:
@@ -128,11 +161,91 @@ class Fit:
     @property
     def lam(self) -> Any:
         """The weight of the penalty, in x's own units; 0 for least squares."""
-        return jnp.zeros_like(self.edf)
+        return self._estimator.lam(self)
+
+    @property
+    @jax.jit
+    def covariance(self) -> Array:
+        """The covariance of `coefficients`, `(..., size, size)`; Bayesian for smoothers."""
+
+        def to_own(matrix: Array) -> Array:
+            own = jax.vmap(self._basis._own_coefficients, -1, -1)(matrix)
+            return jnp.swapaxes(own, -1, -2)
+
+        unscaled = to_own(to_own(self._posterior.covariance(self)))
+        sigma = self.sigma[..., None, None]
+        used = ~jnp.isnan(self._padded(jnp.zeros_like(unscaled[..., 0])))
+        defined = used[..., None] & used[..., None, :] & ~jnp.isnan(sigma)
+        return jnp.where(defined, jnp.where(defined, sigma, 0) ** 2 * unscaled, jnp.nan)
+
+    @property
+    @jax.jit
+    def leverage(self) -> Array:
+        """The diagonal of the hat matrix, `(..., n)`; 0 at absent points."""
+        self._require_data("leverages")
+        return self._masked(self._estimator.leverage(self))
+
+    @property
+    @jax.jit
+    def loocv(self) -> Array:
+        """The leave-one-out error, `mean(w * (r / (1 - leverage))**2)`.
+
+        It is infinite if some point alone determines a part of the curve.
+        """
+        if self._kept is not None:
+            return self._kept.loocv
+        counted = self._points.present & ~self._failed[..., None]
+        slack = jnp.where(counted, 1 - self.leverage, 1)
+        alone = slack < _LEAST_SLACK * math.sqrt(jnp.finfo(slack.dtype).eps)
+        errors = jnp.where(counted, self.residuals, 0) / jnp.where(alone, 1, slack)
+        total = (jnp.where(counted, self._points.weights, 0) * errors**2).sum(axis=-1)
+        mean = divide_or_zero(total, self.n_points.astype(total.dtype))
+        return self._masked(jnp.where(alone.any(axis=-1), jnp.inf, mean))
+
+    @property
+    def knot_standard_errors(self) -> Array:
+        """The standard errors of `knots`, `(..., K)`; 0 unless the knots were estimated."""
+        return self._knot_standard_errors()
+
+    @jax.jit
+    def _knot_standard_errors(self) -> Array:
+        errors = self._scaled_root(self._posterior.knot_variance(self))
+        index = with_rank(jnp.arange(self._basis.n_knots), self.status.ndim)
+        return jnp.where(index < self.n_knots[..., None], errors, jnp.nan)
+
+    def standard_error(self, x: Any, derivative: int = 0) -> Array:
+        """The standard error of the curve or a derivative at x, shaped like `fit(x)`."""
+        offsets, scalar = self._query(x)
+        return self._standard_error(offsets, whole_number(derivative, "derivative"), scalar)
+
+    def interval(
+        self, x: Any, level: float = 0.95, kind: str = "confidence"
+    ) -> tuple[Array, Array]:
+        """The `(lower, upper)` ends of a band at x, from Student's t on `n - edf` degrees.
+
+        Args:
+            x: `(m,)` or `(..., m)`.
+            level: The nominal coverage, between 0 and 1.
+            kind: `"confidence"` covers the curve at each x separately, `"prediction"` a new
+                observation of weight 1, and `"simultaneous"` the curve on its whole domain.
+        """
+        kind = one_of(kind, "kind", ("confidence", "prediction", "simultaneous"))
+        if not is_traced(level) and not 0 < level < 1:
+            raise ValueError(f"level must lie between 0 and 1, such as 0.95; got {level}.")
+        offsets, scalar = self._query(x)
+        return self._interval(offsets, level, kind, scalar)
+
+    def summary(self) -> str:
+        """A table of the statistics, and the flags with their causes. Not for use under `jit`."""
+        return summarise(self)
 
     def compact(self) -> "Fit":
-        """The fit without its data, and so without `fitted` and `residuals`."""
-        return replace(self, _data=None, _stored_sums=self._sums)
+        """The fit without its data. It keeps the curve, the scalar statistics and the bands."""
+        return replace(self, _data=None, _kept=self._keepsakes())
+
+    @jax.jit
+    def _keepsakes(self) -> _Kept:
+        return _Kept(self._sums, self.loocv, self._posterior)
 
     def __getitem__(self, index: Any) -> "Fit":
         return select_series(self, self.batch_shape, index)
@@ -146,7 +259,12 @@ class Fit:
         return True
 
     def __repr__(self) -> str:
-        return f"Fit({self._basis!r}, batch_shape={getattr(self.status, 'shape', None)})"
+        if not isinstance(self.status, Array | np.ndarray) or is_traced(self.status, self.edf):
+            return f"Fit({self._basis!r})"
+        status, edf = np.asarray(self.status), np.asarray(self.edf)
+        if status.ndim == 0:
+            return f"Fit({self._basis!r}, edf={edf:.4g}, status={Status(int(status)).name})"
+        return f"Fit({self._basis!r}, {status.shape} series, {np.count_nonzero(status)} flagged)"
 
     @property
     def _failed(self) -> Array:
@@ -155,7 +273,11 @@ class Fit:
     @property
     def _curve(self) -> "Fit":
         """Just the curves, so that compiled code does not depend on the data's length."""
-        return replace(self, _data=None, _stored_sums=None)
+        return replace(self, _data=None, _kept=None)
+
+    def _query(self, x: Any) -> tuple[Array, bool]:
+        points, dtype, scalar = as_query(x, self.batch_shape, self._coefficients)
+        return self._basis._measure(points, dtype), scalar
 
     def _masked(self, values: Array) -> Array:
         failed = self._failed.reshape(self.batch_shape + (1,) * (values.ndim - self.status.ndim))
@@ -177,7 +299,7 @@ class Fit:
         own = with_inferred_sharding(
             type(self._basis)._own_coefficients, self._basis, self._coefficients
         )
-        return self._masked(own)
+        return self._masked(self._padded(own))
 
     @functools.partial(jax.jit, static_argnums=(2, 3))
     def _at(self, offsets: Array, derivative: int, scalar: bool) -> Array:
@@ -186,13 +308,59 @@ class Fit:
     @property
     @jax.jit
     def _sums(self) -> Sums:
-        if self._stored_sums is not None:
-            return self._stored_sums
-        breaks, _ = self._basis._breaks(self._coefficients.dtype)
-        points = self._require_data("sums").points
-        return map_over_design(
-            sum_over_points, self._basis._space, points, breaks, self._coefficients, self._failed
+        return self._estimator.sums(self) if self._kept is None else self._kept.sums
+
+    @property
+    @jax.jit
+    def _posterior(self) -> Posterior:
+        return self._estimator.posterior(self) if self._kept is None else self._kept.posterior
+
+    @property
+    def _breaks(self) -> Array:
+        return self._basis._breaks(self._coefficients.dtype)[0]
+
+    @property
+    def _points(self) -> Points:
+        return self._require_data("points").points
+
+    @property
+    def _spare_knots(self) -> Array:
+        """`(..., 1)`: how many of the basis' knots each series leaves unused."""
+        return (self._basis.n_knots - self.n_knots)[..., None]
+
+    def _padded(self, values: Array) -> Array:
+        """`(..., basis.size)` values, with NaN for the functions of spare knots."""
+        size = self._basis.size
+        used = size - self._basis._space.multiplicity * self._spare_knots
+        return jnp.where(with_rank(jnp.arange(size), self.status.ndim) < used, values, jnp.nan)
+
+    @functools.partial(jax.jit, static_argnums=(2, 3))
+    def _standard_error(self, offsets: Array, derivative: int, scalar: bool) -> Array:
+        errors = self._scaled_root(self._posterior.variance(self, offsets, derivative))
+        return errors[..., 0] if scalar else errors
+
+    def _scaled_root(self, variance: Array) -> Array:
+        """`sigma * sqrt(variance)`, for `(..., m)` variances in units of sigma**2."""
+        sigma = with_rank(self.sigma[..., None], variance.ndim - 1)
+        undefined = jnp.isnan(sigma) | jnp.isnan(variance)
+        root = safe_sqrt(jnp.where(undefined, 0, variance))
+        return jnp.where(undefined, jnp.nan, jnp.where(undefined, 0, sigma) * root)
+
+    @functools.partial(jax.jit, static_argnums=(3, 4))
+    def _interval(
+        self, offsets: Array, level: Array, kind: str, scalar: bool
+    ) -> tuple[Array, Array]:
+        posterior = self._posterior
+        variance = posterior.variance(self, offsets, 0) + (kind == "prediction")
+        factor = critical_value(self, posterior, level, simultaneous=kind == "simultaneous")
+        error = self._scaled_root(variance)
+        undefined = jnp.isnan(error)
+        margin = with_rank(factor[..., None], error.ndim - 1) * jnp.where(undefined, 0, error)
+        centre = self._at(offsets, 0, False)
+        lower, upper = (
+            jnp.where(undefined, jnp.nan, a) for a in (centre - margin, centre + margin)
         )
+        return (lower[..., 0], upper[..., 0]) if scalar else (lower, upper)
 
     @jax.jit
     def _statistics(self) -> dict[str, Array]:

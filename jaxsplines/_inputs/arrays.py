@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-AnyArray: TypeAlias = Array | np.ndarray
+# A NumPy or JAX array. Their stubs share no type that has both indexing and arithmetic.
+AnyArray: TypeAlias = Any
 _ALIGNMENT = 64
 
 
@@ -29,7 +30,7 @@ def as_array(values: Any, name: str, *, dates: bool = False) -> AnyArray:
     """
     array = values if isinstance(values, Array) else _from_host(values, name)
     if dates and array.dtype.kind == "m":
-        return array / np.timedelta64(1, "s")
+        return np.asarray(array) / np.timedelta64(1, "s")
     if array.dtype.kind in ("fiubM" if dates else "fiub") or array.dtype == jnp.bfloat16:
         return array
     allowed = "real numbers or dates" if dates else "real numbers"
@@ -54,7 +55,7 @@ def _from_host(values: Any, name: str) -> AnyArray:
     if array.dtype.kind != "O":
         return array
     if hasattr(values, "isna"):
-        array = np.where(values.isna(), None, array)
+        array = np.where(values.isna(), np.array(None), array)
     return _from_objects(array, name)
 
 

@@ -123,8 +123,8 @@ def _exact_sum(positions: np.ndarray, shift: Any) -> np.ndarray:
 
 def _any_over_sharers(mask: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """Reduce a mask over the batch axes along which `positions` are shared."""
-    mask = mask.any(axis=tuple(range(max(0, mask.ndim - positions.ndim))))
-    mask = with_rank(mask, positions.ndim - 1)
+    extra = tuple(range(max(0, mask.ndim - positions.ndim)))
+    mask = with_rank(mask.any(axis=extra), positions.ndim - 1)
     shared = tuple(axis for axis, length in enumerate(positions.shape) if length == 1)
     return mask.any(axis=shared, keepdims=True)
 

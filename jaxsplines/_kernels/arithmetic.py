@@ -21,13 +21,23 @@ def divide_or_zero(numerator: ArrayLike, denominator: Array) -> Array:
     return jnp.where(nonzero, numerator / jnp.where(nonzero, denominator, 1), 0)
 
 
+def safe_sqrt(value: Array) -> Array:
+    """The square root, or 0 at and below 0; its gradient is finite too."""
+    return jnp.where(value > 0, jnp.sqrt(jnp.where(value > 0, value, 1)), 0)
+
+
 def clamp(x: Array, lower: Array, upper: Array) -> Array:
     """`jnp.clip`, but with gradient 1 at the bounds rather than one half."""
     return jnp.where(x < lower, lower, jnp.where(x > upper, upper, x))
 
 
+def add_rows(array: Array) -> Array:
+    """Sum over a short first axis. Unlike a reduction, this fuses with its neighbours."""
+    return functools.reduce(jnp.add, array)
+
+
 def pad_axis(array: Array, before: int, after: int, axis: int = 0) -> Array:
-    """Pad one axis with zeros."""
+    """Pad one axis with zeros; a negative amount trims it."""
     widths = [(0, 0, 0)] * array.ndim
     widths[axis] = (before, after, 0)
     return lax.pad(array, jnp.zeros((), array.dtype), widths)

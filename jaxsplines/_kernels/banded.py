@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsplines._kernels.arithmetic import pad_axis
+from jaxsplines._kernels.arithmetic import add_rows, pad_axis
 
 _LEAST_RELATIVE_PIVOT = 2.0**-52
 
@@ -51,6 +51,12 @@ def add_up_band(blocks: Array, columns: np.ndarray, size: int, width: int) -> Ar
 def widen(band: Array, width: int) -> Array:
     """The same matrix, stored with at least `width` off-diagonals."""
     return pad_axis(band, 0, max(0, width + 1 - band.shape[1]), axis=1)
+
+
+def add(first: Array, second: Array) -> Array:
+    """The sum of two bands of any widths."""
+    width = max(first.shape[1], second.shape[1]) - 1
+    return widen(first, width) + widen(second, width)
 
 
 def multiply(band: Array, vector: Array) -> Array:
@@ -111,7 +117,7 @@ def solve(factor: Factor, vector: Array) -> Array:
 
     def backward(later: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         multipliers, value = row
-        value = value - sum(multipliers * later)
+        value = value - add_rows(multipliers * later)
         return jnp.concatenate([value[None], later[:-1]]), value
 
     series = max(vector.shape[-1], factor.pivots.shape[-1])
@@ -126,8 +132,8 @@ def inverse_band(factor: Factor) -> Array:
 
     def step(block: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         pivot, multipliers = row
-        beside = -sum(multipliers[:, None] * block)
-        diagonal = 1 / pivot - sum(multipliers * beside)
+        beside = -add_rows(multipliers[:, None] * block)
+        diagonal = 1 / pivot - add_rows(multipliers * beside)
         entries = jnp.concatenate([diagonal[None], beside])
         below = jnp.concatenate([beside[:-1, None], block[:-1, :-1]], axis=1)
         return jnp.concatenate([entries[None, :-1], below]), entries

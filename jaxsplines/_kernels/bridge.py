@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxsplines._kernels.arithmetic import divide_or_zero
 from jaxsplines._kernels.banded import add_up_band, band_width
@@ -35,5 +35,12 @@ def bridge_penalty(space: Space, breaks: Array) -> Array:
         share = jnp.clip(share, _LEAST_SHARE, 1 - _LEAST_SHARE)
         stencil = 2 * jnp.stack([1 - share, -jnp.ones_like(share), share])
     columns = space.unknown_of[skipped + np.arange(rows)[:, None] + np.arange(reach)]
+    stencil = jnp.where(space.idle(breaks)[columns.T].any(axis=0)[None], 0, stencil)
     blocks = stencil[:, None] * stencil[None]
     return add_up_band(blocks, columns, space.size, band_width(columns))
+
+
+def bridge_strength(gram: Array, bridged: Array, relative: float) -> Array:
+    """`(1, 1, series)`: `relative` times the Gram matrix's scale where `bridged`, else 0."""
+    scale = lax.stop_gradient(gram[:, :1].max(axis=0, keepdims=True))
+    return jnp.where(bridged[None, None], relative * scale, 0)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsplines._kernels.arithmetic import divide_or_zero, lookup, pad_axis
+from jaxsplines._kernels.arithmetic import add_rows, divide_or_zero, lookup, pad_axis
 from jaxsplines._kernels.spans import find_span
 
 
@@ -50,7 +50,7 @@ def _cox_de_boor(window: Array, arguments: Array, slopes: int = 0) -> tuple[Arra
     start = pad_axis(ones[None], 0, degree)
     if degree == 0:
         return start, start[:0, None]
-    return lax.scan(raise_degree, start, (np.arange(1, degree + 1, dtype=np.int32), arguments))
+    return lax.scan(raise_degree, start, (jnp.arange(1, degree + 1, dtype=jnp.int32), arguments))
 
 
 def local_values(
@@ -107,11 +107,11 @@ def taylor_coefficients(window: Array, coefficients: Array, centre: Array, step:
             * scale
             * ((degree + 1 - power).astype(step.dtype) / power.astype(step.dtype))
         )
-        return coefficients, sum(coefficients * values)
+        return coefficients, add_rows(coefficients * values)
 
-    value = coefficients[0] + sum((coefficients - coefficients[:1]) * highest)
+    value = coefficients[0] + add_rows((coefficients - coefficients[:1]) * highest)
     if degree == 0:
         return value[None]
     start = coefficients + jnp.zeros_like(highest)
-    levels = (np.arange(1, degree + 1, dtype=np.int32), lower[::-1])
+    levels = (jnp.arange(1, degree + 1, dtype=jnp.int32), lower[::-1])
     return jnp.concatenate([value[None], lax.scan(differentiate, start, levels)[1]])

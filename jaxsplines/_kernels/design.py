@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsplines._kernels.arithmetic import einsum, materialise, pad_axis
+from jaxsplines._kernels.arithmetic import add_rows, einsum, materialise, pad_axis
 from jaxsplines._kernels.banded import add_up_band, add_up_vector
 from jaxsplines._kernels.space import Space
 from jaxsplines._kernels.spans import find_span
@@ -35,7 +35,7 @@ class Design:
     """
 
     def __init__(self, space: Space, breaks: Array, x: Array) -> None:
-        self.space = space
+        self.space, self.breaks = space, breaks
         self.extraction = space.extraction(breaks)
         if space.ends == "periodic":
             start = breaks[:, :1]
@@ -88,7 +88,7 @@ class Design:
         blocks = _mix(self.extraction, mixed.swapaxes(0, 1))
         space = self.space
         gram = add_up_band(blocks, space.columns, space.size, space.width)
-        return gram, self._vector(sums[len(pairs) :])
+        return _pin_idle(space, self.breaks, gram), self._vector(sums[len(pairs) :])
 
     def _slots(self, span: Array, series: int) -> Array:
         """Spans numbered through the tile, as XLA's fastest gathers and scatters want."""
@@ -144,13 +144,13 @@ class SharedDesign:
     """B for series on one grid with the same knots: a small dense matrix serves them all."""
 
     def __init__(self, space: Space, breaks: Array, x: Array) -> None:
-        self.space = space
+        self.space, self.breaks = space, breaks
         design = Design(space, breaks, x)
         span, terms = design.span[0], jnp.concatenate(design.terms())
         local = _mix(design.extraction[..., 0][:, :, span], terms[:, None])[:, 0]
         columns = jnp.asarray(space.columns.T)[:, span]
         hits = columns[:, None] == np.arange(space.size, dtype=np.int32)[None, :, None]
-        self.transpose = sum(jnp.where(hits, local[:, None], 0))
+        self.transpose = add_rows(jnp.where(hits, local[:, None], 0))
 
     def values(self, unknowns: Array) -> Array:
         """`B c`: the spline at the points."""
@@ -166,7 +166,8 @@ class SharedDesign:
         padded = pad_axis(self.transpose, 0, width)
         products = padded[np.arange(size)[:, None] + np.arange(width + 1)]
         products *= self.transpose[:, None]
-        return einsum("pkn,sn->pks", products, weights), self.project(values)
+        gram = einsum("pkn,sn->pks", products, weights)
+        return _pin_idle(self.space, self.breaks, gram), self.project(values)
 
 
 def suits_shared_design(space: Space, points: int, series: int) -> bool:
@@ -189,6 +190,12 @@ def make_design(space: Space, breaks: Array, x: Array, series: int) -> Design | 
     """The faster design for a tile of `series`. All x must be finite."""
     shared = len(x) == len(breaks) == 1 and suits_shared_design(space, x.shape[1], series)
     return (SharedDesign if shared else Design)(space, breaks, x)
+
+
+def _pin_idle(space: Space, breaks: Array, gram: Array) -> Array:
+    """Give idle unknowns a diagonal entry, so that they come out as zero and not as singular."""
+    scale = lax.stop_gradient(gram[:, :1].max(axis=0, keepdims=True))
+    return gram + pad_axis(jnp.where(space.idle(breaks)[:, None], scale, 0), 0, space.width, axis=1)
 
 
 def _mix(matrix: Array, other: Array) -> Array:

@@ -17,7 +17,7 @@ from jaxsplines._kernels.bspline import (
     taylor_coefficients,
 )
 from jaxsplines._kernels.spans import find_span
-from jaxsplines._kernels.tails import Tails, extrapolate
+from jaxsplines._kernels.tails import Tails, extrapolate, onto_domain
 
 _MOST_DENSE_COLUMNS = 128
 
@@ -67,6 +67,19 @@ def evaluate(
 
     values = extrapolate(inside, domain_of(knot_vector, degree), tails, x, derivative)
     return jnp.where(missing, jnp.nan, values)
+
+
+def extrapolated_values(
+    knot_vector: Array, degree: int, tails: Tails, x: Array, derivative: int = 0
+) -> tuple[Array, Array]:
+    """`local_values` on the whole line: `(degree + 1, ..., m)` indices and values."""
+    domain = domain_of(knot_vector, degree)
+
+    def inside(x: Array, order: int) -> Array:
+        return local_values(knot_vector, degree, x[0], order)[1]
+
+    columns, _ = local_values(knot_vector, degree, onto_domain(domain, tails, x))
+    return columns, extrapolate(inside, domain[None], tails, x[None], derivative)
 
 
 def domain_of(knot_vector: Array, degree: int) -> Array:

@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 
 from jaxsplines._kernels import banded
 from jaxsplines._kernels.arithmetic import einsum
-from jaxsplines._kernels.bridge import bridge_penalty
+from jaxsplines._kernels.bridge import bridge_penalty, bridge_strength
 from jaxsplines._kernels.design import Design, SharedDesign, make_design, suits_shared_design
 from jaxsplines._kernels.screening import Points, screen
 from jaxsplines._kernels.series_map import derivative_on_tile
@@ -36,7 +36,7 @@ class Solution(NamedTuple):
     coefficients: Array
     """Of the B-splines, `(series, bspline_count)`; zero where the series failed."""
     rank: Array
-    count: Array
+    n_points: Array
     status: Array
     bridged: Array
     """Whether the bridge penalty took part."""
@@ -62,10 +62,11 @@ def least_squares(space: Space, points: Points, breaks: Array, *, dtype: DTypeLi
     limits = _limits(space, dtype)
     in_general = functools.partial(_solve_each, space, points, breaks, limits)
     shared = len(points.x) == len(points.weights) == len(breaks) == 1
-    if not (shared and suits_shared_design(space, points.x.shape[1], points.series)):
-        return in_general()
-    applies, shortcut = _complete_grid(space, points, breaks, limits)
-    return lax.cond(applies, shortcut, in_general)
+    if shared and suits_shared_design(space, points.x.shape[1], points.series):
+        solution = lax.cond(*_complete_grid(space, points, breaks, limits), in_general)
+    else:
+        solution = in_general()
+    return solution._replace(rank=solution.rank - space.idle(breaks).sum(axis=0))
 
 
 def least_squares_tangent(
@@ -83,8 +84,8 @@ def least_squares_tangent(
     safe = points.made_safe(level, failed, breaks)
     design = make_design(space, breaks, safe.x, len(level))
     gram, _ = design.normal_equations(safe.weights, safe.y)
-    strength = _bridge_strength(gram, solution.bridged)
-    factor = banded.factorise(_add(gram, strength * bridge_penalty(space, breaks)))
+    strength = bridge_strength(gram, solution.bridged, _BRIDGE_STRENGTH)
+    factor = banded.factorise(banded.add(gram, strength * bridge_penalty(space, breaks)))
 
     def score(x: Array, y: Array, weights: Array, breaks: Array) -> Array:
         safe = Points(x, y, weights).made_safe(level, failed, breaks)
@@ -117,7 +118,7 @@ def _complete_grid(
         unknowns = einsum("sn,pn->sp", points.y - level, operator)
         coefficients = space.bspline_coefficients(unknowns.T, breaks).T + level
         each = jnp.zeros(len(level), jnp.int32)
-        return Solution(coefficients, each + space.size, each + screening.count, each, each > 0)
+        return Solution(coefficients, each + space.size, each + screening.n_points, each, each > 0)
 
     # By Cauchy-Schwarz, this bounds the swing whatever y is.
     gain = (pseudoinverse * operator).sum(axis=1).max() * screening.total_weight
@@ -147,7 +148,7 @@ def _solve_each(space: Space, points: Points, breaks: Array, limits: _Limits) ->
         group = jax.tree.map(
             lambda a: a if len(a) == 1 else a[rows], (points, breaks, screening.level, bridged)
         )
-        updates = (False, *_refine(space, *group, gram[..., rows], limits))
+        updates = (False, *_refine(space, limits, gram[..., rows], *group))
         return tuple(a.at[..., rows].set(b) for a, b in zip(state, updates, strict=True))
 
     def refine_all(state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -158,7 +159,7 @@ def _solve_each(space: Space, points: Points, breaks: Array, limits: _Limits) ->
     _, unknowns, rank, status = lax.cond(waiting.any(), refine_all, lambda same: same, start)
     level = jnp.where(failed, 0, screening.level)
     coefficients = space.bspline_coefficients(unknowns, breaks) + level[None]
-    return Solution(coefficients.T, rank, screening.count, status, bridged)
+    return Solution(coefficients.T, rank, screening.n_points, status, bridged)
 
 
 def _score(design: Design | SharedDesign, points: Points, unknowns: Array) -> Array:
@@ -166,30 +167,20 @@ def _score(design: Design | SharedDesign, points: Points, unknowns: Array) -> Ar
     return design.project(points.weights * (points.y - design.values(unknowns)))
 
 
-def _bridge_strength(gram: Array, bridged: Array) -> Array:
-    scale = lax.stop_gradient(gram[:, :1].max(axis=0, keepdims=True))
-    return jnp.where(bridged[None, None], _BRIDGE_STRENGTH * scale, 0)
-
-
-def _add(first: Array, second: Array) -> Array:
-    width = max(first.shape[1], second.shape[1]) - 1
-    return banded.widen(first, width) + banded.widen(second, width)
-
-
 def _refine(
     space: Space,
+    limits: _Limits,
+    gram: Array,
     points: Points,
     breaks: Array,
     level: Array,
     bridged: Array,
-    gram: Array,
-    limits: _Limits,
 ) -> tuple[Array, Array, Array]:
     """Solve by iterative refinement; returns the unknowns, the rank and the flags."""
     points = points.made_safe(level, jnp.zeros_like(bridged), breaks)
     design = make_design(space, breaks, points.x, len(bridged))
-    penalty = _bridge_strength(gram, bridged) * bridge_penalty(space, breaks)
-    factor = banded.factorise(_add(gram, penalty))
+    penalty = bridge_strength(gram, bridged, _BRIDGE_STRENGTH) * bridge_penalty(space, breaks)
+    factor = banded.factorise(banded.add(gram, penalty))
 
     def step(index: Array, unknowns: Array) -> Array:
         # The last step leaves the penalty out, which squares the bias that it causes.

@@ -52,7 +52,7 @@ def equal_weights(like: Array) -> Array:
 class Screening(NamedTuple):
     """What one pass over the points tells about each series; every field is `(series,)`."""
 
-    count: Array
+    n_points: Array
     total_weight: Array
     level: Array
     """The weighted mean of y."""

@@ -69,8 +69,8 @@ def derivative_on_tile(
     function: Callable[..., Any], primals: Sequence[Array], tangents: Sequence[Array]
 ) -> Any:
     """`jax.jvp`'s tangent, where series may share a primal but not its tangent."""
-    pairs = map(jnp.broadcast_arrays, primals, tangents)
-    return jax.jvp(function, *zip(*pairs, strict=True))[1]
+    primals, tangents = zip(*map(jnp.broadcast_arrays, primals, tangents), strict=True)
+    return jax.jvp(function, primals, tangents)[1]
 
 
 def _convert(array: Array, float_dtype: DTypeLike) -> Array:

@@ -65,5 +65,5 @@ def with_inferred_sharding(function: Callable[..., Any], *args: Any) -> Any:
     if sharding is None:
         return function(*args)
     spec = PartitionSpec(*sharding.spec, jax.typeof(last).sharding.spec[-1])
-    with jax.sharding.use_abstract_mesh(sharding.mesh):
+    with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
         return jax.sharding.auto_axes(function, out_sharding=sharding.update(spec=spec))(*args)

@@ -72,6 +72,17 @@ class Space:
         repeats = [self.degree + 1, *[self.multiplicity] * (self.spans - 1), self.degree + 1]
         return breaks[..., np.repeat(np.arange(self.spans + 1), repeats)]
 
+    def idle(self, breaks: Array) -> Array:
+        """`(size, series)`: the unknowns that knots on an end of the domain leave no support.
+
+        Parking knots on the right end is how series with fewer knots share one shape.
+        """
+        knots, index = breaks[:, 1:-1], jnp.arange(self.size)[:, None]
+        per_knot = 0 if self.ends == "periodic" else self.multiplicity
+        leading = per_knot * (knots == breaks[:, :1]).sum(axis=1)
+        trailing = per_knot * (knots == breaks[:, -1:]).sum(axis=1)
+        return (index < leading[None]) | (index >= self.size - trailing[None])
+
     def windows(self, breaks: Array) -> Array:
         """`(2 * degree, spans, series)` knot windows, from `(series, spans + 1)` breaks."""
         knot_vector = self.knot_vector(breaks).T
@@ -98,11 +109,20 @@ class Space:
         coefficients = unknowns[self.unknown_of]
         if self.ends != "natural":
             return coefficients
-        at_left, at_right, ratio = _natural_ends(self.windows(breaks))
-        first, second, third, last = sliding_windows(coefficients, 4, self.spans)
-        to_first = jnp.where(at_left, second + ratio * (second - third) - first, 0)
-        to_last = jnp.where(at_right, third + ratio * (third - second) - last, 0)
-        return coefficients + pad_axis(to_first, 0, 3) + pad_axis(to_last, 3, 0)
+        local = sliding_windows(coefficients, 4, self.spans)[:, None]
+        change = (self.with_end_conditions(local, breaks) - local)[:, 0]
+        return coefficients + pad_axis(change[0], 0, 3) + pad_axis(change[3], 3, 0)
+
+    def with_end_conditions(self, local: Array, breaks: Array) -> Array:
+        """Map each span's unknowns, `(degree + 1, k, spans, series)`, to its coefficients."""
+        if self.ends != "natural":
+            return local
+        ends = _natural_ends(self.windows(breaks))
+        at_left, at_right, ratio = (array[None] for array in ends)
+        first, second, third, last = local
+        first = jnp.where(at_left, second + ratio * (second - third), first)
+        last = jnp.where(at_right, third + ratio * (third - second), last)
+        return jnp.stack(jnp.broadcast_arrays(first, second, third, last))
 
     def unknowns(self, coefficients: Array) -> Array:
         """The inverse of `bspline_coefficients`."""

@@ -1,7 +1,6 @@
 """Find the span that holds each point."""
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxsplines._kernels.arithmetic import lookup
@@ -35,7 +34,9 @@ def find_span(breaks: Array, x: Array) -> Array:
     def bisect(span: Array, step: Array) -> tuple[Array, None]:
         return jnp.where(x >= lookup(padded, span + step), span + step, span), None
 
-    return lax.scan(bisect, span, 2 ** np.arange(levels, dtype=np.int32)[::-1])[0]
+    return lax.scan(
+        bisect, span, jnp.array([2**level for level in reversed(range(levels))], jnp.int32)
+    )[0]
 
 
 def _thresholds(breaks: Array) -> Array:

@@ -9,7 +9,7 @@ from jax import Array
 class Status(enum.IntFlag):
     """Trouble with one series, as bits of `Fit.status`; 0 means none.
 
-    Test for a flag with `fit.status & Status.RANK_DEFICIENT != 0`. A series with any flag
+    Test for a flag with `(fit.status & Status.RANK_DEFICIENT) != 0`. A series with any flag
     in `Status.FAILED` is NaN; the other flags qualify a fit that does exist.
     """
 
@@ -18,12 +18,27 @@ class Status(enum.IntFlag):
     ILL_CONDITIONED = enum.auto()
     KNOT_OUTSIDE = enum.auto()
     COARSE_X = enum.auto()
+    NOT_CONVERGED = enum.auto()
+    INTERPOLATES = enum.auto()
+    SEPARATED = enum.auto()
     NO_DATA = enum.auto()
     CONSTANT_X = enum.auto()
     NEGATIVE_WEIGHT = enum.auto()
     INFINITE_VALUE = enum.auto()
     INVALID_BASIS = enum.auto()
-    FAILED = NO_DATA | CONSTANT_X | NEGATIVE_WEIGHT | INFINITE_VALUE | INVALID_BASIS
+    INVALID_SETTING = enum.auto()
+    INVALID_RESPONSE = enum.auto()
+    TIED_X = enum.auto()
+    FAILED = (
+        NO_DATA
+        | CONSTANT_X
+        | NEGATIVE_WEIGHT
+        | INFINITE_VALUE
+        | INVALID_BASIS
+        | INVALID_SETTING
+        | INVALID_RESPONSE
+        | TIED_X
+    )
 
 
 def flag(condition: Array, status: Status) -> Array:

@@ -23,15 +23,14 @@ from jaxsplines._inputs.arrays import (
 from jaxsplines._inputs.axis import Axis
 from jaxsplines._inputs.pytrees import pytree, replace, select_series, static
 from jaxsplines._inputs.samples import as_samples
-from jaxsplines._kernels.bspline import local_values
-from jaxsplines._kernels.evaluation import domain_of, spread_columns
+from jaxsplines._kernels.evaluation import extrapolated_values, spread_columns
 from jaxsplines._kernels.placement import data_range, make_breaks, quantile_knots, uniform_knots
 from jaxsplines._kernels.screening import equal_weights
 from jaxsplines._kernels.series_map import map_series
 from jaxsplines._kernels.sharding import with_inferred_sharding
 from jaxsplines._kernels.space import Space
 from jaxsplines._kernels.status import Status, has
-from jaxsplines._kernels.tails import Tails, extrapolate, onto_domain
+from jaxsplines._kernels.tails import Tails
 from jaxsplines._splines.knots import checked_knots, convert_positions
 from jaxsplines._splines.query import as_query, measure
 from jaxsplines._splines.spline import MAX_DEGREE, TAILS, Spline, spline_on_axis
@@ -270,10 +269,4 @@ class Basis(abc.ABC):
 
     def _bspline_entries(self, x: Array, derivative: int) -> tuple[Array, Array]:
         knot_vector, _ = self._knot_vector(x.dtype)
-        domain = domain_of(knot_vector, self.degree)
-
-        def inside(x: Array, order: int) -> Array:
-            return local_values(knot_vector, self.degree, x[0], order)[1]
-
-        columns, _ = local_values(knot_vector, self.degree, onto_domain(domain, self._tails, x))
-        return columns, extrapolate(inside, domain[None], self._tails, x[None], derivative)
+        return extrapolated_values(knot_vector, self.degree, self._tails, x, derivative)

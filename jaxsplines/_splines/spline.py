@@ -234,7 +234,7 @@ class Spline:
         dtype = self.coefficients.dtype
         if self.degree == 0:
             return self.coefficients[..., :0]
-        knot_vector, coefficients, _ = without_nan(self._knot_vector, self.coefficients)  # type: ignore[arg-type]
+        knot_vector, coefficients, _ = without_nan(self._knot_vector, self.coefficients)
         kernel = functools.partial(find_roots, self.degree, float(jnp.finfo(dtype).eps))
         footprint = 4 * coefficients.shape[-1] * self.degree
         rank = len(self.batch_shape)
@@ -358,7 +358,7 @@ def _without_empty_ends(
     knot_vector: np.ndarray, coefficients: np.ndarray, degree: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Drop empty spans at the ends of the domain, on which SciPy would evaluate to zero."""
-    breaks = domain_breaks(knot_vector, degree)
+    breaks = knot_vector[degree : len(knot_vector) - degree]
     first, last = (int((breaks == end).sum()) - 1 for end in (breaks[0], breaks[-1]))
     return knot_vector[first : len(knot_vector) - last], coefficients[
         first : len(coefficients) - last

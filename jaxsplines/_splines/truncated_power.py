@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxsplines._inputs.pytrees import pytree
@@ -80,7 +79,7 @@ class TruncatedPowerBasis(Basis):
             ]
 
             earlier, later = _repeats(knots)
-            index = np.arange(knots.shape[1])[None]
+            index = jnp.arange(knots.shape[1])[None]
             jumps = jnp.zeros_like(coefficients[:, degree + 1 :])
             for order, derivative in enumerate(scaled):
                 jump = lookup(derivative, index + later + 1) - derivative[:, : index.size]

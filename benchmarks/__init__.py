@@ -1,0 +1,1 @@
+"""Time jaxsplines beside its peers: `python -m benchmarks --help`."""

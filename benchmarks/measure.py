@@ -1,0 +1,86 @@
+"""Measure one job, in a process of its own so that its first call and memory are its own."""
+
+import importlib
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from benchmarks.job import Job, Peer
+
+_SECONDS_PER_CONTESTANT = 0.5
+_MOST_ROUNDS = 25
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Times are in seconds, for the whole job."""
+
+    device: str
+    first_call: float
+    warm: float
+    memory: float
+    """Bytes: the growth of the process' peak on a CPU, the device's peak on a GPU."""
+    peers: dict[str, float]
+
+
+def jobs_of(group: str) -> list[Job]:
+    """The jobs that a module of `benchmarks.jobs` lists."""
+    return importlib.import_module(f"benchmarks.jobs.{group}").JOBS
+
+
+def measure(group: str, index: int, x64: bool) -> Measurement:
+    """Check that the answers agree, then time us and the peers in alternation."""
+    jax.config.update("jax_enable_x64", x64)
+    device = jax.devices()[0]
+    case = jobs_of(group)[index].make()
+    before = _peak_resident_bytes()
+    ours, first_call = _timed(case.ours)
+    memory = (device.memory_stats() or {}).get("peak_bytes_in_use", _peak_resident_bytes() - before)
+
+    contestants = {"": lambda: _timed(case.ours)}
+    for peer in case.peers:
+        try:
+            contestants[peer.name] = _contestant(peer)
+        except (ImportError, FileNotFoundError) as absent:
+            print(f"  skipping {peer.name}: {absent}", file=sys.stderr)
+        else:
+            peer.agree(ours, contestants[peer.name]()[0])
+    del ours
+
+    times: dict[str, list[float]] = {name: [] for name in contestants}
+    spent = dict.fromkeys(contestants, 0.0)
+    for _ in range(_MOST_ROUNDS):
+        for name, run in contestants.items():
+            if spent[name] < _SECONDS_PER_CONTESTANT:
+                start = time.perf_counter()
+                times[name].append(run()[1])
+                spent[name] += time.perf_counter() - start
+    medians = {name: statistics.median(values) for name, values in times.items()}
+    return Measurement(device.device_kind, first_call, medians.pop(""), memory, medians)
+
+
+def _contestant(peer: Peer) -> Callable[[], tuple[Any, float]]:
+    call = peer.prepare()
+
+    def run() -> tuple[Any, float]:
+        result, seconds = call() if peer.times_itself else _timed(call)
+        return result, seconds / peer.share
+
+    return run
+
+
+def _timed(call: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.perf_counter()
+    result = jax.block_until_ready(call())
+    return result, time.perf_counter() - start
+
+
+def _peak_resident_bytes() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,0 +1,62 @@
+"""How many standard errors wide a band is."""
+
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsplines._fitting.estimator import Posterior
+from jaxsplines._inputs.arrays import with_rank
+from jaxsplines._kernels.arithmetic import divide_or_zero, safe_sqrt
+from jaxsplines._kernels.series_map import map_series
+from jaxsplines._kernels.student import critical_t
+
+if TYPE_CHECKING:
+    from jaxsplines._fitting.result import Fit
+
+# The quadrature of a band's length takes about this many nodes, and at least two a span.
+_NODES = 256
+
+
+def critical_value(fit: "Fit", posterior: Posterior, level: Array, *, simultaneous: bool) -> Array:
+    """The multiple of the standard error that gives each series coverage `level`."""
+    freedom = fit.n_points.astype(fit.edf.dtype) - jnp.where(fit._failed, 0, fit.edf)
+    freedom = jnp.where(freedom > 0, freedom, 1)
+    length, pieces = jnp.zeros_like(freedom), jnp.ones_like(freedom)
+    if simultaneous:
+        length, pieces = _tube_length(fit, posterior), pieces + _jumps(fit).astype(pieces.dtype)
+    level = jnp.reshape(level, (1,) * freedom.ndim)
+    return map_series(
+        critical_t, level, freedom, length, pieces, rank=freedom.ndim, dtype=freedom.dtype
+    )
+
+
+def _tube_length(fit: "Fit", posterior: Posterior) -> Array:
+    """The integral over the domain of the speed of `f(x) / se(f(x))`, by Gauss' rule."""
+    breaks = fit._breaks
+    count = min(max(_NODES // (breaks.shape[-1] - 1), 2), 8 * fit._basis.degree + 1)
+    nodes, weights = (
+        with_rank(array.astype(breaks.dtype), breaks.ndim)
+        for array in np.polynomial.legendre.leggauss(count)
+    )
+    half = jnp.diff(breaks)[..., None] / 2
+    x = breaks[..., :-1, None] + half * (1 + nodes)
+    x, step = (a.reshape(*x.shape[:-2], -1) for a in (x, half * weights))
+    # Half the change in f's variance is the covariance of f and its change.
+    variance, change = jax.jvp(lambda x: posterior.variance(fit, x, 0), (x,), (step,))
+    spread = divide_or_zero(posterior.variance(fit, x, 1) * step * step, variance)
+    return safe_sqrt(spread - divide_or_zero(change / 2, variance) ** 2).sum(axis=-1)
+
+
+def _jumps(fit: "Fit") -> Array:
+    """The number of knots at which the curve may be discontinuous."""
+    space, breaks = fit._basis._space, fit._breaks
+    repeats = -(-(space.degree + 1) // space.multiplicity)
+    knots = breaks[..., 1:-1]
+    count = max(knots.shape[-1] - repeats + 1, 0)
+    first, last = knots[..., :count], knots[..., repeats - 1 : repeats - 1 + count]
+    return ((first == last) & (first > breaks[..., :count]) & (first < breaks[..., -1:])).sum(
+        axis=-1
+    )

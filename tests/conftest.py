@@ -1,0 +1,41 @@
+import os
+
+# Nearly all of the suite's time is compilation, and its arrays are small.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Otherwise the first worker takes most of a GPU's memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import numpy as np
+import pytest
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+def _set_x64(enabled):
+    previous = jax.config.jax_enable_x64
+    jax.config.update("jax_enable_x64", enabled)
+    yield np.dtype(np.float64 if enabled else np.float32)
+    jax.config.update("jax_enable_x64", previous)
+
+
+@pytest.fixture(params=["float32", "float64"])
+def dtype(request):
+    """Run a test with x64 off and on; the value is the dtype that results should have."""
+    yield from _set_x64(request.param == "float64")
+
+
+@pytest.fixture
+def x64():
+    yield from _set_x64(True)
+
+
+@pytest.fixture
+def tol(dtype):
+    """The promised accuracy, as a multiple of std(y)."""
+    return 1e-4 if dtype == np.float32 else 1e-9
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
