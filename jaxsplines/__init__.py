@@ -1,9 +1,17 @@
 """Fast, batched and differentiable splines for JAX."""
 
+from jaxsplines._fitting.interpolation import interpolate
 from jaxsplines._fitting.regression import fit
 from jaxsplines._fitting.report import FitWarning
 from jaxsplines._fitting.result import Fit
+from jaxsplines._fitting.smoothing import smooth
 from jaxsplines._kernels.status import Status
+from jaxsplines._searches.adaptive import fit_adaptive
+from jaxsplines._searches.free_knots import fit_free_knots
+from jaxsplines._searches.gauss_newton import gauss_newton
+from jaxsplines._searches.knot_loss import knot_loss
+from jaxsplines._searches.ordered_knots import ordered_knots, unconstrained_knots
+from jaxsplines._searches.selection import Selection, select
 from jaxsplines._splines.basis import Basis, LocalDesign
 from jaxsplines._splines.bsplines import BSplineBasis, PeriodicBasis
 from jaxsplines._splines.natural import NaturalBasis
@@ -22,10 +30,20 @@ __all__ = [
     "NaturalBasis",
     "PeriodicBasis",
     "Pieces",
+    "Selection",
     "Spline",
     "Status",
     "TruncatedPowerBasis",
     "bs",
     "fit",
+    "fit_adaptive",
+    "fit_free_knots",
+    "gauss_newton",
+    "interpolate",
+    "knot_loss",
     "ns",
+    "ordered_knots",
+    "select",
+    "smooth",
+    "unconstrained_knots",
 ]

@@ -67,11 +67,15 @@ class BandPosterior(Posterior):
 
 @pytree
 class Estimator:
-    """Least squares in a fixed basis. All methods but `lam` run under `jit`, with the data."""
+    """Least squares in a fixed basis. All methods from `sums` on run under `jit`, with the data."""
 
     def lam(self, fit: "Fit") -> Any:
         """The weight of the penalty in the caller's units: NumPy float64, unless traced."""
         return jnp.zeros_like(fit.edf) if is_traced(fit.edf) else np.zeros(fit.batch_shape)
+
+    def history(self, fit: "Fit") -> Any:
+        """What `Fit.history` returns."""
+        return None
 
     def sums(self, fit: "Fit") -> Sums:
         """The sums from which the scalar statistics follow."""

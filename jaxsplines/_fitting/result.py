@@ -213,6 +213,11 @@ class Fit:
         index = with_rank(jnp.arange(self._basis.n_knots), self.status.ndim)
         return jnp.where(index < self.n_knots[..., None], errors, jnp.nan)
 
+    @property
+    def history(self) -> Any:
+        """The course of the search that led to this fit, if one was asked for; else None."""
+        return self._estimator.history(self)
+
     def standard_error(self, x: Any, derivative: int = 0) -> Array:
         """The standard error of the curve or a derivative at x, shaped like `fit(x)`."""
         offsets, scalar = self._query(x)

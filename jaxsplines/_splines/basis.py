@@ -32,6 +32,7 @@ from jaxsplines._kernels.space import Space
 from jaxsplines._kernels.status import Status, has
 from jaxsplines._kernels.tails import Tails
 from jaxsplines._splines.knots import checked_knots, convert_positions
+from jaxsplines._splines.penalty import penalty_matrix
 from jaxsplines._splines.query import as_query, measure
 from jaxsplines._splines.spline import MAX_DEGREE, TAILS, Spline, spline_on_axis
 
@@ -128,6 +129,13 @@ class Basis(abc.ABC):
     def local(self, x: Any, derivative: int = 0, intercept: bool = True) -> LocalDesign:
         """The design matrix in sparse form, whose width does not grow with the knots."""
         return self._design(x, derivative, intercept, dense=False)
+
+    def penalty(self, kind: str = "derivative", order: int = 2) -> Any:
+        """The `(..., size, size)` matrix S for which `c @ S @ c` is `smooth`'s penalty.
+
+        `kind` is `"derivative"`, `"difference"` or `"ridge"`. The basis must be placed.
+        """
+        return penalty_matrix(self, kind, order)
 
     def __getitem__(self, index: Any) -> Self:
         return select_series(self, self.batch_shape, index)

@@ -1,0 +1,1 @@
+"""Searches over fits: selection, free knots and additive models."""

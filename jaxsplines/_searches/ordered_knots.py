@@ -1,0 +1,4 @@
+"""Not built yet."""
+
+ordered_knots = NotImplemented
+unconstrained_knots = NotImplemented

@@ -1,0 +1,4 @@
+"""Not built yet."""
+
+select = NotImplemented
+Selection = NotImplemented
