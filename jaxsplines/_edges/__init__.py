@@ -1,0 +1,1 @@
+"""Where the library meets tables, files, plots and other optional packages."""
