@@ -64,7 +64,7 @@ class Design:
     def values(self, unknowns: Array) -> Array:
         """`B c`: the spline at the points."""
         local = unknowns[self.space.columns.T]
-        tables = _mix(self.extraction.swapaxes(0, 1), local[:, None])[:, 0].mT
+        tables = mix(self.extraction.swapaxes(0, 1), local[:, None])[:, 0].mT
         products = map(jnp.multiply, self.at_points(tables), self.terms())
         return functools.reduce(jnp.add, products)
 
@@ -72,8 +72,12 @@ class Design:
         """`B' v`."""
         return self._vector(jnp.stack([self.by_span(values * term).T for term in self.terms()]))
 
-    def normal_equations(self, weights: Array, values: Array) -> tuple[Array, Array]:
-        """`B'WB` and `B' v`, in one pass over the points."""
+    def moments(self, weights: Array, values: Array) -> tuple[Array, Array]:
+        """Each span's sums of `weights` times two terms, and of `values` times one.
+
+        Returns:
+            `(degree + 1, degree + 1, spans, series)` and `(degree + 1, spans, series)`.
+        """
         powers = range(self.space.degree + 1)
 
         def canonical(i: int, j: int) -> tuple[int, int]:
@@ -84,11 +88,16 @@ class Design:
         pairs = sorted({canonical(i, j) for i in powers for j in powers})
         sums = self._sums(pairs, weights, values)
         lane = np.array([[pairs.index(canonical(i, j)) for j in powers] for i in powers])
-        mixed = _mix(self.extraction, sums[lane])
-        blocks = _mix(self.extraction, mixed.swapaxes(0, 1))
+        return sums[lane], sums[len(pairs) : len(pairs) + len(powers)]
+
+    def normal_equations(self, weights: Array, values: Array) -> tuple[Array, Array]:
+        """`B'WB` and `B' v`, in one pass over the points."""
+        products, loads = self.moments(weights, values)
+        mixed = mix(self.extraction, products)
+        blocks = mix(self.extraction, mixed.swapaxes(0, 1))
         space = self.space
         gram = add_up_band(blocks, space.columns, space.size, space.width)
-        return _pin_idle(space, self.breaks, gram), self._vector(sums[len(pairs) :])
+        return _pin_idle(space, self.breaks, gram), self._vector(loads)
 
     def _slots(self, span: Array, series: int) -> Array:
         """Spans numbered through the tile, as XLA's fastest gathers and scatters want."""
@@ -105,7 +114,7 @@ class Design:
         return sums.reshape(series, -1, *lanes)
 
     def _vector(self, sums: Array) -> Array:
-        blocks = _mix(self.extraction, sums[: self.space.degree + 1, None])[:, 0]
+        blocks = mix(self.extraction, sums[: self.space.degree + 1, None])[:, 0]
         return add_up_vector(blocks, self.space.columns, self.space.size)
 
     def _term(self, u: Array, power: np.ndarray) -> Array:
@@ -147,7 +156,7 @@ class SharedDesign:
         self.space, self.breaks = space, breaks
         design = Design(space, breaks, x)
         span, terms = design.span[0], jnp.concatenate(design.terms())
-        local = _mix(design.extraction[..., 0][:, :, span], terms[:, None])[:, 0]
+        local = mix(design.extraction[..., 0][:, :, span], terms[:, None])[:, 0]
         columns = jnp.asarray(space.columns.T)[:, span]
         hits = columns[:, None] == np.arange(space.size, dtype=np.int32)[None, :, None]
         self.transpose = add_rows(jnp.where(hits, local[:, None], 0))
@@ -198,7 +207,7 @@ def _pin_idle(space: Space, breaks: Array, gram: Array) -> Array:
     return gram + pad_axis(jnp.where(space.idle(breaks)[:, None], scale, 0), 0, space.width, axis=1)
 
 
-def _mix(matrix: Array, other: Array) -> Array:
+def mix(matrix: Array, other: Array) -> Array:
     """A matrix product over the first two axes, elementwise over the rest."""
     products = (matrix[:, j, None] * other[None, j] for j in range(len(other)))
     return functools.reduce(jnp.add, products)
