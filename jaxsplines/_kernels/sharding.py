@@ -1,10 +1,12 @@
 """Keep sharded inputs sharded, without the kernels having to know."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -19,9 +21,29 @@ def explicit_sharding(arrays: Sequence[Array], rank: int) -> NamedSharding | Non
     return NamedSharding(split[0].mesh, PartitionSpec(*names))
 
 
+def _automatic_sharding(arrays: Sequence[Array], rank: int) -> NamedSharding | None:
+    """On a mesh whose axes are all automatic, a split of the first batch axis that divides.
+
+    Types do not show how such inputs are split, and left to itself the compiler would gather
+    the whole batch on every device in order to cut it into tiles.
+    """
+    meshes = [jax.typeof(array).sharding.mesh for array in arrays]
+    mesh = next((mesh for mesh in meshes if mesh.size > 1 and mesh.are_all_axes_auto), None)
+    if mesh is None:
+        return None
+    batch = np.broadcast_shapes(*(array.shape[:rank] for array in arrays))
+    for count in range(len(mesh.axis_names), 0, -1):
+        for axis, length in enumerate(batch):
+            if length > 1 and length % math.prod(mesh.axis_sizes[:count]) == 0:
+                names = [mesh.axis_names[:count] if i == axis else None for i in range(rank)]
+                return NamedSharding(mesh, PartitionSpec(*names))
+    return None
+
+
 def on_each_shard(function: Callable[..., Any], arrays: Sequence[Array], rank: int) -> Any:
     """Call a function of independent series on every device's own share of the batch."""
-    sharding = explicit_sharding(arrays, rank)
+    explicit = explicit_sharding(arrays, rank)
+    sharding = explicit or _automatic_sharding(arrays, rank)
     if sharding is None:
         return function(*_varying_alike(arrays))
     specs = [
@@ -33,16 +55,14 @@ def on_each_shard(function: Callable[..., Any], arrays: Sequence[Array], rank: i
         )
         for array in arrays
     ]
-    placed = [
-        jax.sharding.reshard(array, sharding.update(spec=spec))
-        for array, spec in zip(arrays, specs, strict=True)
-    ]
+    if explicit:
+        arrays = jax.sharding.reshard(list(arrays), [explicit.update(spec=spec) for spec in specs])
     return jax.shard_map(
         lambda *shards: function(*_varying_alike(shards)),
         mesh=sharding.mesh,
         in_specs=tuple(specs),
         out_specs=sharding.spec,
-    )(*placed)
+    )(*arrays)
 
 
 def _varying_alike(arrays: Sequence[Array]) -> list[Array]:
