@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxsplines._fitting.data import map_over_design
+from jaxsplines._fitting.statistics import Statistics, gaussian_statistics
 from jaxsplines._inputs.arrays import is_traced, with_rank
 from jaxsplines._inputs.pytrees import pytree
 from jaxsplines._kernels.residuals import Sums, sum_over_points
@@ -67,7 +68,7 @@ class BandPosterior(Posterior):
 
 @pytree
 class Estimator:
-    """Least squares in a fixed basis. All methods from `sums` on run under `jit`, with the data."""
+    """Least squares in a fixed basis. The methods from `sums` on run under `jit`, with the data."""
 
     def lam(self, fit: "Fit") -> Any:
         """The weight of the penalty in the caller's units: NumPy float64, unless traced."""
@@ -76,6 +77,10 @@ class Estimator:
     def history(self, fit: "Fit") -> Any:
         """What `Fit.history` returns."""
         return None
+
+    def statistics(self, fit: "Fit") -> Statistics:
+        """The scalar statistics."""
+        return gaussian_statistics(fit._sums, fit.n_points, fit.edf)
 
     def sums(self, fit: "Fit") -> Sums:
         """The sums from which the scalar statistics follow."""

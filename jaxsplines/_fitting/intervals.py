@@ -20,17 +20,23 @@ if TYPE_CHECKING:
 _NODES = 256
 
 
-def critical_value(fit: "Fit", posterior: Posterior, level: Array, *, simultaneous: bool) -> Array:
-    """The multiple of the standard error that gives each series coverage `level`."""
-    freedom = fit.n_points.astype(fit.edf.dtype) - jnp.where(fit._failed, 0, fit.edf)
+@jax.jit
+def critical_value(
+    level: Array, n_points: Array, edf: Array, tube: tuple[Array, Array] | None
+) -> Array:
+    """The multiple of the standard error that covers at a point, or along a whole `tube`."""
+    freedom = n_points.astype(edf.dtype) - jnp.where(jnp.isnan(edf), 0, edf)
     freedom = jnp.where(freedom > 0, freedom, 1)
-    length, pieces = jnp.zeros_like(freedom), jnp.ones_like(freedom)
-    if simultaneous:
-        length, pieces = _tube_length(fit, posterior), pieces + _jumps(fit).astype(pieces.dtype)
-    level = jnp.reshape(level, (1,) * freedom.ndim)
-    return map_series(
-        critical_t, level, freedom, length, pieces, rank=freedom.ndim, dtype=freedom.dtype
-    )
+    length, pieces = tube or (jnp.zeros_like(freedom), jnp.ones_like(freedom))
+    level = jnp.reshape(level, (1,) * edf.ndim)
+    return map_series(critical_t, level, freedom, length, pieces, rank=edf.ndim, dtype=edf.dtype)
+
+
+@jax.jit
+def tube_of(fit: "Fit", posterior: Posterior) -> tuple[Array, Array]:
+    """The length of each curve's path on the unit sphere, and its number of pieces."""
+    length = _tube_length(fit, posterior)
+    return length, 1 + _jumps(fit).astype(length.dtype)
 
 
 def _tube_length(fit: "Fit", posterior: Posterior) -> Array:

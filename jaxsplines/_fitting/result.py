@@ -1,7 +1,6 @@
 """The result of every univariate fitter."""
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -9,13 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsplines._fitting import statistics
 from jaxsplines._fitting.data import Data
 from jaxsplines._fitting.estimator import Estimator, Posterior
-from jaxsplines._fitting.intervals import critical_value
+from jaxsplines._fitting.intervals import critical_value, tube_of
 from jaxsplines._fitting.summary import summarise
 from jaxsplines._inputs.arrays import is_traced, one_of, whole_number, with_rank
-from jaxsplines._inputs.pytrees import pytree, replace, select_series, without_shared_axes
-from jaxsplines._kernels.arithmetic import divide_or_zero, safe_sqrt
+from jaxsplines._inputs.pytrees import (
+    pytree,
+    remembered,
+    replace,
+    select_series,
+    without_shared_axes,
+)
 from jaxsplines._kernels.residuals import Sums
 from jaxsplines._kernels.screening import Points
 from jaxsplines._kernels.sharding import with_inferred_sharding
@@ -23,9 +28,6 @@ from jaxsplines._kernels.status import Status, has
 from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.query import as_query
 from jaxsplines._splines.spline import Spline
-
-# `1 - leverage` counts as zero below this multiple of the root of its rounding.
-_LEAST_SLACK = 0.1
 
 
 class _Kept(NamedTuple):
@@ -62,7 +64,7 @@ class Fit:
     def __call__(self, x: Any, derivative: int = 0) -> Array:
         """The curve or a derivative at `(m,)` or `(..., m)` points, as `(..., m)`."""
         offsets, scalar = self._query(x)
-        return self._curve._at(offsets, whole_number(derivative, "derivative"), scalar)
+        return self.spline._at(offsets, whole_number(derivative, "derivative"), scalar)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -99,7 +101,7 @@ class Fit:
         counts = self._basis.n_knots if self._knot_counts is None else self._knot_counts
         return jnp.zeros_like(self.status) + counts
 
-    @property
+    @remembered
     def spline(self) -> Spline:
         """The fitted curves."""
         return self._curve._spline()
@@ -110,23 +112,19 @@ class Fit:
         return self._curve._own_coefficients()
 
     @property
-    @jax.jit
     def fitted(self) -> Array:
         """The curve at the data's x, `(..., n)`, in the caller's order, gaps in y included."""
-        return self._at(self._require_data("fitted values").x, 0, False)
+        return self.spline._at(self._require_data("fitted values").x, 0, False)
 
     @property
-    @jax.jit
     def residuals(self) -> Array:
         """`y - fitted`, unweighted; NaN where x or y is missing."""
-        y = self._require_data("residuals").y
-        return jnp.where(jnp.isnan(y), jnp.nan, y - self.fitted)
+        return statistics.difference(self._require_data("residuals").y, self.fitted)
 
     @property
-    @jax.jit
     def rss(self) -> Array:
         """The weighted residual sum of squares, `sum(w * r**2)`."""
-        return self._masked(self._sums.residual_squares)
+        return self._statistics.rss
 
     @property
     def deviance(self) -> Array:
@@ -136,27 +134,27 @@ class Fit:
     @property
     def sigma(self) -> Array:
         """The noise level at weight 1, `sqrt(rss / (n - edf))`; NaN if `edf` is n."""
-        return self._statistics()["sigma"]
+        return self._statistics.sigma
 
     @property
     def gcv(self) -> Array:
         """Generalised cross-validation, `n * rss / (n - edf)**2`; NaN if `edf` is n."""
-        return self._statistics()["gcv"]
+        return self._statistics.gcv
 
     @property
     def aic(self) -> Array:
         """Akaike's criterion as R defines it, with sigma counted as a parameter."""
-        return self._statistics()["aic"]
+        return self._statistics.aic
 
     @property
     def bic(self) -> Array:
         """The Bayesian information criterion as R defines it."""
-        return self._statistics()["bic"]
+        return self._statistics.bic
 
     @property
     def r_squared(self) -> Array:
         """The share of y's weighted variance that the curve explains; 1 for constant y."""
-        return self._statistics()["r_squared"]
+        return self._statistics.r_squared
 
     @property
     def lam(self) -> Any:
@@ -164,29 +162,17 @@ class Fit:
         return self._estimator.lam(self)
 
     @property
-    @jax.jit
     def covariance(self) -> Array:
         """The covariance of `coefficients`, `(..., size, size)`; Bayesian for smoothers."""
-
-        def to_own(matrix: Array) -> Array:
-            own = jax.vmap(self._basis._own_coefficients, -1, -1)(matrix)
-            return jnp.swapaxes(own, -1, -2)
-
-        unscaled = to_own(to_own(self._posterior.covariance(self)))
-        sigma = self.sigma[..., None, None]
-        used = ~jnp.isnan(self._padded(jnp.zeros_like(unscaled[..., 0])))
-        defined = used[..., None] & used[..., None, :] & ~jnp.isnan(sigma)
-        return jnp.where(defined, jnp.where(defined, sigma, 0) ** 2 * unscaled, jnp.nan)
+        return self._curve._covariance(self._posterior, self.sigma)
 
     @property
-    @jax.jit
     def leverage(self) -> Array:
         """The diagonal of the hat matrix, `(..., n)`; 0 at absent points."""
         self._require_data("leverages")
-        return self._masked(self._estimator.leverage(self))
+        return self._leverage(self._posterior)
 
     @property
-    @jax.jit
     def loocv(self) -> Array:
         """The leave-one-out error, `mean(w * (r / (1 - leverage))**2)`.
 
@@ -194,24 +180,12 @@ class Fit:
         """
         if self._kept is not None:
             return self._kept.loocv
-        counted = self._points.present & ~self._failed[..., None]
-        slack = jnp.where(counted, 1 - self.leverage, 1)
-        alone = slack < _LEAST_SLACK * math.sqrt(jnp.finfo(slack.dtype).eps)
-        errors = jnp.where(counted, self.residuals, 0) / jnp.where(alone, 1, slack)
-        total = (jnp.where(counted, self._points.weights, 0) * errors**2).sum(axis=-1)
-        mean = divide_or_zero(total, self.n_points.astype(total.dtype))
-        return self._masked(jnp.where(alone.any(axis=-1), jnp.inf, mean))
+        return statistics.leave_one_out_error(self._points, self.residuals, self.leverage)
 
     @property
     def knot_standard_errors(self) -> Array:
         """The standard errors of `knots`, `(..., K)`; 0 unless the knots were estimated."""
-        return self._knot_standard_errors()
-
-    @jax.jit
-    def _knot_standard_errors(self) -> Array:
-        errors = self._scaled_root(self._posterior.knot_variance(self))
-        index = with_rank(jnp.arange(self._basis.n_knots), self.status.ndim)
-        return jnp.where(index < self.n_knots[..., None], errors, jnp.nan)
+        return statistics.standard_errors(self.sigma, self._curve._knot_variance(self._posterior))
 
     @property
     def history(self) -> Any:
@@ -221,7 +195,11 @@ class Fit:
     def standard_error(self, x: Any, derivative: int = 0) -> Array:
         """The standard error of the curve or a derivative at x, shaped like `fit(x)`."""
         offsets, scalar = self._query(x)
-        return self._standard_error(offsets, whole_number(derivative, "derivative"), scalar)
+        variance = self._curve._variance(
+            self._posterior, offsets, whole_number(derivative, "derivative")
+        )
+        errors = statistics.standard_errors(self.sigma, variance)
+        return errors[..., 0] if scalar else errors
 
     def interval(
         self, x: Any, level: float = 0.95, kind: str = "confidence"
@@ -238,7 +216,12 @@ class Fit:
         if not is_traced(level) and not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.95; got {level}.")
         offsets, scalar = self._query(x)
-        return self._interval(offsets, level, kind, scalar)
+        variance = self._curve._variance(self._posterior, offsets, 0)
+        errors = statistics.standard_errors(self.sigma, variance, added=float(kind == "prediction"))
+        tube = tube_of(self._curve, self._posterior) if kind == "simultaneous" else None
+        factor = critical_value(level, self.n_points, self.edf, tube)
+        lower, upper = statistics.band(self.spline._at(offsets, 0, False), errors, factor)
+        return (lower[..., 0], upper[..., 0]) if scalar else (lower, upper)
 
     def summary(self) -> str:
         """A table of the statistics, and the flags with their causes. Not for use under `jit`."""
@@ -246,11 +229,7 @@ class Fit:
 
     def compact(self) -> "Fit":
         """The fit without its data. It keeps the curve, the scalar statistics and the bands."""
-        return replace(self, _data=None, _kept=self._keepsakes())
-
-    @jax.jit
-    def _keepsakes(self) -> _Kept:
-        return _Kept(self._sums, self.loocv, self._posterior)
+        return replace(self, _data=None, _kept=_Kept(self._sums, self.loocv, self._posterior))
 
     def __getitem__(self, index: Any) -> "Fit":
         return select_series(self, self.batch_shape, index)
@@ -306,19 +285,52 @@ class Fit:
         )
         return self._masked(self._padded(own))
 
-    @functools.partial(jax.jit, static_argnums=(2, 3))
-    def _at(self, offsets: Array, derivative: int, scalar: bool) -> Array:
-        return self._spline()._at(offsets, derivative, scalar)
+    # Each costly step is compiled apart and remembered, so that eager statistics share it.
 
-    @property
-    @jax.jit
+    @remembered
     def _sums(self) -> Sums:
-        return self._estimator.sums(self) if self._kept is None else self._kept.sums
+        return self._measure_sums() if self._kept is None else self._kept.sums
 
-    @property
-    @jax.jit
+    @remembered
     def _posterior(self) -> Posterior:
-        return self._estimator.posterior(self) if self._kept is None else self._kept.posterior
+        return self._form_posterior() if self._kept is None else self._kept.posterior
+
+    @remembered
+    def _statistics(self) -> statistics.Statistics:
+        return self._estimator.statistics(self)
+
+    @jax.jit
+    def _measure_sums(self) -> Sums:
+        return self._estimator.sums(self)
+
+    @jax.jit
+    def _form_posterior(self) -> Posterior:
+        return self._estimator.posterior(self)
+
+    @functools.partial(jax.jit, static_argnums=3)
+    def _variance(self, posterior: Posterior, offsets: Array, derivative: int) -> Array:
+        return posterior.variance(self, offsets, derivative)
+
+    @jax.jit
+    def _leverage(self, posterior: Posterior) -> Array:
+        known = replace(self, _posterior=posterior)
+        return self._masked(self._estimator.leverage(known))
+
+    @jax.jit
+    def _knot_variance(self, posterior: Posterior) -> Array:
+        index = with_rank(jnp.arange(self._basis.n_knots), self.status.ndim)
+        return jnp.where(index < self.n_knots[..., None], posterior.knot_variance(self), jnp.nan)
+
+    @jax.jit
+    def _covariance(self, posterior: Posterior, sigma: Array) -> Array:
+        def to_own(matrix: Array) -> Array:
+            return jax.vmap(self._basis._own_coefficients, -1, -1)(matrix).mT
+
+        unscaled = to_own(to_own(posterior.covariance(self)))
+        sigma = sigma[..., None, None]
+        used = ~jnp.isnan(self._padded(jnp.zeros_like(unscaled[..., 0])))
+        defined = used[..., None] & used[..., None, :] & ~jnp.isnan(sigma)
+        return jnp.where(defined, jnp.where(defined, sigma, 0) ** 2 * unscaled, jnp.nan)
 
     @property
     def _breaks(self) -> Array:
@@ -338,52 +350,3 @@ class Fit:
         size = self._basis.size
         used = size - self._basis._space.multiplicity * self._spare_knots
         return jnp.where(with_rank(jnp.arange(size), self.status.ndim) < used, values, jnp.nan)
-
-    @functools.partial(jax.jit, static_argnums=(2, 3))
-    def _standard_error(self, offsets: Array, derivative: int, scalar: bool) -> Array:
-        errors = self._scaled_root(self._posterior.variance(self, offsets, derivative))
-        return errors[..., 0] if scalar else errors
-
-    def _scaled_root(self, variance: Array) -> Array:
-        """`sigma * sqrt(variance)`, for `(..., m)` variances in units of sigma**2."""
-        sigma = with_rank(self.sigma[..., None], variance.ndim - 1)
-        undefined = jnp.isnan(sigma) | jnp.isnan(variance)
-        root = safe_sqrt(jnp.where(undefined, 0, variance))
-        return jnp.where(undefined, jnp.nan, jnp.where(undefined, 0, sigma) * root)
-
-    @functools.partial(jax.jit, static_argnums=(3, 4))
-    def _interval(
-        self, offsets: Array, level: Array, kind: str, scalar: bool
-    ) -> tuple[Array, Array]:
-        posterior = self._posterior
-        variance = posterior.variance(self, offsets, 0) + (kind == "prediction")
-        factor = critical_value(self, posterior, level, simultaneous=kind == "simultaneous")
-        error = self._scaled_root(variance)
-        undefined = jnp.isnan(error)
-        margin = with_rank(factor[..., None], error.ndim - 1) * jnp.where(undefined, 0, error)
-        centre = self._at(offsets, 0, False)
-        lower, upper = (
-            jnp.where(undefined, jnp.nan, a) for a in (centre - margin, centre + margin)
-        )
-        return (lower[..., 0], upper[..., 0]) if scalar else (lower, upper)
-
-    @jax.jit
-    def _statistics(self) -> dict[str, Array]:
-        rss, total, log_weights = self._sums
-        n = jnp.where(self._failed, 1, self.n_points).astype(rss.dtype)
-        edf = jnp.where(self._failed, 0, self.edf)
-        saturated = edf >= n
-        freedom = jnp.where(saturated, 1, n - edf)
-        # Keeps the root and the logarithm of a perfect fit out of the gradient.
-        exact, safe_rss = rss == 0, jnp.where(rss == 0, 1, rss)
-        misfit = n * (jnp.log(2 * math.pi * safe_rss / n) + 1) - log_weights
-        misfit = jnp.where(exact, -jnp.inf, misfit)
-        sigma = jnp.where(exact, 0, jnp.sqrt(safe_rss / freedom))
-        statistics = {
-            "sigma": jnp.where(saturated, jnp.nan, sigma),
-            "gcv": jnp.where(saturated, jnp.nan, n * rss / freedom**2),
-            "aic": misfit + 2 * (edf + 1),
-            "bic": misfit + jnp.log(n) * (edf + 1),
-            "r_squared": 1 - divide_or_zero(rss, total),
-        }
-        return {name: self._masked(value) for name, value in statistics.items()}

@@ -4,15 +4,16 @@ Every leaf of a spline, basis or fit has the same number of batch axes, of lengt
 the series share it. That is what lets a result of `vmap` work like a batched one.
 """
 
-import copy
 import dataclasses
-from typing import Any, TypeVar, dataclass_transform
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxsplines._inputs.arrays import is_traced
+from jaxsplines._kernels.sharding import explicit_sharding
 
 T = TypeVar("T")
 
@@ -61,9 +62,23 @@ def assemble(cls: type[T], **fields: Any) -> T:
 
 def replace(tree: T, **fields: Any) -> T:
     """A copy with some fields changed, unchecked."""
-    tree = copy.copy(tree)
-    vars(tree).update(fields)
-    return tree
+    kept = {name: vars(tree)[name] for name in tree.__dataclass_fields__}  # type: ignore[attr-defined]
+    return assemble(type(tree), **(kept | fields))
+
+
+class remembered(Generic[T]):
+    """A property that is computed once, unless its value belongs to a trace."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self.compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, tree: Any, owner: type | None = None) -> T:
+        if tree is None:
+            return self  # type: ignore[return-value]
+        value = self.compute(tree)
+        if not is_traced(*jax.tree.leaves(value)):
+            vars(tree)[self.compute.__name__] = value
+        return value
 
 
 def select_series(tree: T, batch: tuple[int, ...], index: Any) -> T:
@@ -84,7 +99,10 @@ def select_series(tree: T, batch: tuple[int, ...], index: Any) -> T:
         if leaf.shape[: len(batch)] != batch and set(leaf.shape[: len(batch)]) == {1}:
             return leaf.reshape((1,) * chosen[0].ndim + leaf.shape[len(batch) :])
         rows = tuple(i * (length > 1) for i, length in zip(chosen, leaf.shape, strict=False))
-        return (jnp.asarray(leaf) if traced else leaf)[rows]
+        if isinstance(leaf, np.ndarray) and not traced:
+            return leaf[rows]
+        split = explicit_sharding([leaf], rank=0)
+        return jnp.asarray(leaf).at[rows].get(out_sharding=split)
 
     return jax.tree.map(select, tree)
 
