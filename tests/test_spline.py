@@ -1,9 +1,11 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import integrate
-from scipy.interpolate import BSpline, PPoly, make_interp_spline, splprep, splev, splrep
+from scipy.interpolate import BSpline, PPoly, make_interp_spline, splev, splprep, splrep
 
 import jaxsplines as js
 from tests.support import X, Y, assert_close, central_difference, clamped
@@ -77,7 +79,7 @@ def test_calculus_is_exact_on_the_whole_line(mode, dtype, tol):
         ]
         return np.sign(end) * sum(
             integrate.fixed_quad(lambda t: curve(t) * (end - t) ** (times - 1), a, b)[0]
-            for a, b in zip(edges[:-1], edges[1:], strict=True)
+            for a, b in itertools.pairwise(edges)
         )
 
     once, twice = ([repeated_integral(end, times) for end in x] for times in (1, 2))

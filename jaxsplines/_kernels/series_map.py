@@ -20,6 +20,7 @@ from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
 
+from jaxsplines._kernels.compiled_code import make_room_to_compile
 from jaxsplines._kernels.sharding import on_each_shard
 
 # Elements of the largest operand in one tile. A GPU is tiled only to bound memory.
@@ -50,6 +51,7 @@ def map_series(
     Returns:
         The kernel's results, with the broadcast batch axes in front.
     """
+    make_room_to_compile()
     leaves, tree = jax.tree.flatten(args)
     result_trees = []
 

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsplines._kernels.arithmetic import lookup
+from jaxsplines._kernels.compiled_code import make_room_to_compile
 
 # Comparing with every knot vectorises, so it beats bisection up to about this many.
 _MOST_KNOTS_TO_COUNT = 32
@@ -19,6 +20,7 @@ def find_span(breaks: Array, x: Array) -> Array:
         breaks: `(..., spans + 1)`, sorted.
         x: `(..., m)`, with as many axes.
     """
+    make_room_to_compile()
     breaks, x = lax.stop_gradient((breaks, x))
     knots = _thresholds(breaks)
     # Count among every stride-th knot, then bisect what lies between those.
