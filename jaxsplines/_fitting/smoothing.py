@@ -1,3 +1,72 @@
-"""Not built yet."""
+"""Smoothing splines: least squares plus a penalty on roughness."""
 
-smooth = NotImplemented
+from typing import Any
+
+import numpy as np
+
+from jaxsplines._fitting.data import prepare
+from jaxsplines._fitting.lam import Smoothness
+from jaxsplines._fitting.penalised import smooth_in_basis
+from jaxsplines._fitting.report import report
+from jaxsplines._fitting.result import Fit
+from jaxsplines._inputs.arrays import batch_shape, with_rank
+from jaxsplines._inputs.samples import as_samples
+from jaxsplines._splines.basis import Basis
+from jaxsplines._splines.penalty import Roughness
+
+
+def smooth(
+    x: Any,
+    y: Any,
+    basis: Basis | None = None,
+    *,
+    weights: Any = None,
+    lam: Any = None,
+    edf: Any = None,
+    criterion: str = "reml",
+    penalty: str = "derivative",
+    order: int = 2,
+    shared: bool = False,
+) -> Fit:
+    """For each series, the f that minimises `sum(w * (y - f(x))**2) + lam * penalty(f)`.
+
+    Points may be unsorted and tied. A point with NaN, a mask or a zero weight is absent.
+    Unless `lam` or `edf` is given, each series gets the lam that is best by `criterion`.
+
+    Args:
+        x: `(n,)` or `(..., n)`: numbers, timestamps or dates.
+        y: `(..., n)`. The leading axes of all arguments index series, and broadcast.
+        basis: The spline space. Without one, f is the exact cubic smoothing spline: a
+            natural spline with a knot at each distinct x.
+        weights: `(n,)` or `(..., n)`, as in SciPy's `make_smoothing_spline`.
+        lam: `(...)`, from 0 to infinity, in x's own units (seconds, for dates).
+        edf: `(...)`: the effective degrees of freedom that lam should give.
+        criterion: `"reml"`, `"gcv"` or `"loocv"`.
+        penalty: `"derivative"` integrates a squared derivative over the domain.
+            With a basis, also `"difference"` (P-splines) or `"ridge"`.
+        order: Of the derivative or the differences.
+        shared: Whether to choose one lam for the whole batch.
+
+    Raises:
+        ValueError: In an eager call, if no series could be fitted. If only some could
+            not, those are NaN and flagged in `status`, and a `FitWarning` counts them.
+
+    Example:
+        >>> import jaxsplines as js
+        >>> x, y = [0, 1, 2, 3, 4], [0, 2, 1, 3, 4]
+        >>> fits = js.smooth(x, y, js.NaturalBasis(3), lam=[0, float("inf")])
+        >>> [round(value, 3) for value in fits(1.0).tolist() + fits.edf.tolist()]
+        [2.0, 1.1, 5.0, 2.0]
+    """
+    smoothness = Smoothness.checked(lam, edf, criterion, shared)
+    x, y, weights = as_samples(x, y, weights)
+    settings = {"edf" if lam is None else "lam": np.empty((*smoothness.batch_shape, 0))}
+    y = with_rank(y, len(batch_shape(x=x, y=y, weights=weights, **settings)))
+    data, placed, rounded_from = prepare(x, y, weights, basis)
+    roughness = Roughness.checked(placed, penalty, order)
+    outside = basis._domain is not None
+    result = smooth_in_basis(
+        data, placed, rounded_from, roughness, smoothness, points_outside=outside
+    )
+    report(result.status)
+    return result
