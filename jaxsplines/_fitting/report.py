@@ -16,12 +16,15 @@ _CAUSES = {
     Status.INVALID_BASIS: "NaN knots, or a domain that is empty or not finite",
     Status.INVALID_SETTING: "a lam, edf or max_rss that is NaN or out of range",
     Status.INVALID_RESPONSE: "a y outside the range of its family",
-    Status.TIED_X: "two different y at one x, which no curve can interpolate",
+    Status.TIED_X: (
+        "two different y at one x (or at the two ends of a period), which no curve can interpolate"
+    ),
     Status.NOT_CONVERGED: "a search that stopped before it converged or reached its target",
     Status.INTERPOLATES: (
         "a smoothing criterion that has no minimum short of interpolation; pass lam or edf"
     ),
     Status.SEPARATED: "responses that the curve separates, so that its coefficients diverge",
+    Status.UNSCORED: "too few points to score any candidate, so the smallest was taken",
     Status.RANK_DEFICIENT: (
         "a rank-deficient design (a gap, or too few distinct x), which was bridged "
         "smoothly; fewer knots avoid that"
@@ -54,7 +57,7 @@ def describe(status: np.ndarray) -> str:
     return "\n".join(lines)
 
 
-def report(status: Array) -> None:
+def report(status: Array, where: str = " in fit.status") -> None:
     """Raise if no series could be fitted, and warn once if any is flagged.
 
     A fitter calls this directly, so that the warning points at the fitter's caller.
@@ -67,4 +70,4 @@ def report(status: Array) -> None:
     if (bits & Status.FAILED.value).all():
         raise ValueError(f"No series could be fitted:\n{describe(bits)}")
     count = f"{np.count_nonzero(bits)} of {bits.size} series are" if bits.ndim else "The series is"
-    warnings.warn(f"{count} flagged in fit.status:\n{describe(bits)}", FitWarning, stacklevel=3)
+    warnings.warn(f"{count} flagged{where}:\n{describe(bits)}", FitWarning, stacklevel=3)

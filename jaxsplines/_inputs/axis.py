@@ -51,6 +51,12 @@ class Axis:
         parts = _float32_parts(np.where(useful, nearest, 0))
         return cls(np.stack(parts, axis=-1), positions.dtype.kind == "M")
 
+    @classmethod
+    def for_points(cls, x: AnyArray, weights: AnyArray | None, dtype: np.dtype) -> "Axis":
+        """An axis near x, unless `dtype` holds x exactly as it is."""
+        exact = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= dtype.itemsize
+        return cls.zero() if exact else cls.near(x, weights)
+
     def offsets(self, positions: AnyArray, dtype: DTypeLike, name: str = "x") -> Any:
         """`(..., m)` positions, measured from the origin. Host arrays stay on the host."""
         if positions.dtype.kind == "M" and not self.dates:

@@ -74,6 +74,18 @@ def greater(a: Array, b: Array) -> Array:
     return lax.select(b > a, b, a)
 
 
+def largest_row(array: Array) -> Array:
+    """The maximum over the first axis, with no gradient.
+
+    XLA's CPU backend hands `jnp.max`, and what feeds it, to a library that is slow in float64.
+    """
+
+    def larger(a: Array, b: Array) -> Array:
+        return lax.select((b > a) | jnp.isnan(b), b, a)
+
+    return lax.reduce(lax.stop_gradient(array), jnp.array(-jnp.inf, array.dtype), larger, (0,))
+
+
 def reduce_together(*jobs: tuple[Array, Callable[[Array, Array], Array], float]) -> list[Array]:
     """Reduce the last axis of each `(values, operation, identity)` in a single pass."""
     values, operations, identities = zip(*jobs, strict=True)

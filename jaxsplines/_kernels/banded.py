@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsplines._kernels.arithmetic import add_rows, pad_axis
+from jaxsplines._kernels.arithmetic import add_rows, largest_row, pad_axis
 
 _LEAST_RELATIVE_PIVOT = 2.0**-52
 
@@ -100,15 +100,15 @@ def factorise(band: Array) -> Factor:
     rows = lax.fori_loop(0, size, eliminate, rows)[width:]
     pivots = jnp.where(rows[:, 0] > floor, rows[:, 0], floor)
     multipliers = _ratio(rows[:, 1:-2], rows[:, :1], floor[:, None])
-    return Factor(pivots, multipliers, lax.stop_gradient(rows[:, -2] ** 2 / pivots).max(axis=0))
+    return Factor(pivots, multipliers, largest_row(rows[:, -2] ** 2 / pivots))
 
 
 def _ratio(entry: Array, pivot: Array, floor: Array) -> Array:
     return entry * jnp.where(pivot > floor, 1 / jnp.where(pivot > floor, pivot, 1), 0)
 
 
-def solve(factor: Factor, vector: Array) -> Array:
-    """`A^-1 @ vector`."""
+def solve(factor: Factor, vector: Array, upper: Array | None = None) -> Array:
+    """`A^-1 @ vector`. If A is `L D U` and not symmetric, `upper` holds the multipliers of U'."""
 
     def forward(pushed: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         multipliers, value = row
@@ -123,7 +123,7 @@ def solve(factor: Factor, vector: Array) -> Array:
     series = max(vector.shape[-1], factor.pivots.shape[-1])
     start = jnp.zeros((factor.multipliers.shape[1], series), vector.dtype)
     _, halfway = lax.scan(forward, start, (factor.multipliers, vector))
-    rows = (factor.multipliers, halfway / factor.pivots)
+    rows = (factor.multipliers if upper is None else upper, halfway / factor.pivots)
     return lax.scan(backward, start, rows, reverse=True)[1]
 
 

@@ -1,5 +1,7 @@
 """The faint penalty that settles coefficients which the data leave undetermined."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -13,6 +15,7 @@ from jaxsplines._kernels.space import Space
 _LEAST_SHARE = 0.02
 
 
+@functools.singledispatch
 def bridge_penalty(space: Space, breaks: Array) -> Array:
     """A band that measures how much the control polygon bends, with rows of equal scale.
 

@@ -24,7 +24,7 @@ def domain_breaks(knot_vector: Array, degree: int) -> Array:
     return knot_vector[..., degree : knot_vector.shape[-1] - degree]
 
 
-def _cox_de_boor(window: Array, arguments: Array, slopes: int = 0) -> tuple[Array, Array]:
+def _cox_de_boor(window: Array, arguments: Array, slopes: int | Array = 0) -> tuple[Array, Array]:
     """Run the recursion, with one of `(degree, ...)` `arguments` in place of x at each level.
 
     The last `slopes` levels are differentiated with respect to x. A loop over levels of one
@@ -35,11 +35,12 @@ def _cox_de_boor(window: Array, arguments: Array, slopes: int = 0) -> tuple[Arra
     """
     degree = len(window) // 2
     right = pad_axis(window[degree:], 0, 1)
+    per_point = (slopes or None) if isinstance(slopes, int) else slopes[None]
 
     def raise_degree(values: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
         level, x = step
         left = lax.dynamic_slice_in_dim(window, degree - level, degree + 1)
-        is_slope = level > degree - slopes if slopes else False
+        is_slope = False if per_point is None else level > degree - per_point
         rising = divide_or_zero(
             jnp.where(is_slope, level.astype(x.dtype), x[None] - left), right - left
         )
@@ -54,16 +55,18 @@ def _cox_de_boor(window: Array, arguments: Array, slopes: int = 0) -> tuple[Arra
 
 
 def local_values(
-    knot_vector: Array, degree: int, x: Array, derivative: int = 0
+    knot_vector: Array, degree: int, x: Array, derivative: int | Array = 0
 ) -> tuple[Array, Array]:
     """The `degree + 1` B-splines that may be nonzero at each x.
+
+    An array gives each x its own `derivative`, up to the degree.
 
     Returns:
         Their indices and their values, both `(degree + 1, ..., m)`.
     """
     first = find_span(domain_breaks(knot_vector, degree), x)
     columns = jnp.stack([first + i for i in range(degree + 1)])
-    if derivative > degree or degree == 0:
+    if degree == 0 or (isinstance(derivative, int) and derivative > degree):
         return columns, jnp.full(columns.shape, derivative == 0, knot_vector.dtype)
     offsets = np.arange(1, 2 * degree + 1, dtype=np.int32).reshape(-1, *[1] * first.ndim)
     window = lookup(knot_vector[None], first[None] + offsets)
@@ -115,3 +118,21 @@ def taylor_coefficients(window: Array, coefficients: Array, centre: Array, step:
     start = coefficients + jnp.zeros_like(highest)
     levels = (jnp.arange(1, degree + 1, dtype=jnp.int32), lower[::-1])
     return jnp.concatenate([value[None], lax.scan(differentiate, start, levels)[1]])
+
+
+def refined_coefficients(
+    knot_vector: Array, coefficients: Array, degree: int, finer: Array
+) -> Array:
+    """The same curve's coefficients on a knot vector that holds all its knots, and more.
+
+    This is the Oslo algorithm: each is a blossom of the piece in which its B-spline starts.
+    """
+    count = finer.shape[-1] - degree - 1
+    first = find_span(domain_breaks(knot_vector, degree), finer[..., :count])
+    offsets = np.arange(2 * degree + 1, dtype=np.int32).reshape(-1, *[1] * first.ndim)
+    window = lookup(knot_vector[None], first[None] + offsets[1:])
+    arguments = jnp.moveaxis(
+        finer[..., np.arange(1, degree + 1)[:, None] + np.arange(count)], -2, 0
+    )
+    local = lookup(coefficients[None], first[None] + offsets[: degree + 1])
+    return add_rows(local * _cox_de_boor(window, arguments)[0])

@@ -97,7 +97,7 @@ class Design:
         blocks = mix(self.extraction, mixed.swapaxes(0, 1))
         space = self.space
         gram = add_up_band(blocks, space.columns, space.size, space.width)
-        return _pin_idle(space, self.breaks, gram), self._vector(loads)
+        return pin_idle(space, self.breaks, gram), self._vector(loads)
 
     def _slots(self, span: Array, series: int) -> Array:
         """Spans numbered through the tile, as XLA's fastest gathers and scatters want."""
@@ -176,7 +176,7 @@ class SharedDesign:
         products = padded[np.arange(size)[:, None] + np.arange(width + 1)]
         products *= self.transpose[:, None]
         gram = einsum("pkn,sn->pks", products, weights)
-        return _pin_idle(self.space, self.breaks, gram), self.project(values)
+        return pin_idle(self.space, self.breaks, gram), self.project(values)
 
 
 def suits_shared_design(space: Space, points: int, series: int) -> bool:
@@ -195,13 +195,14 @@ def tile_footprint(space: Space, points: int, shared: bool) -> int:
     return max(points // 2 if dense else points, space.size * (space.width + 1) // 2)
 
 
+@functools.singledispatch
 def make_design(space: Space, breaks: Array, x: Array, series: int) -> Design | SharedDesign:
     """The faster design for a tile of `series`. All x must be finite."""
     shared = len(x) == len(breaks) == 1 and suits_shared_design(space, x.shape[1], series)
     return (SharedDesign if shared else Design)(space, breaks, x)
 
 
-def _pin_idle(space: Space, breaks: Array, gram: Array) -> Array:
+def pin_idle(space: Space, breaks: Array, gram: Array) -> Array:
     """Give idle unknowns a diagonal entry, so that they come out as zero and not as singular."""
     scale = lax.stop_gradient(gram[:, :1].max(axis=0, keepdims=True))
     return gram + pad_axis(jnp.where(space.idle(breaks)[:, None], scale, 0), 0, space.width, axis=1)

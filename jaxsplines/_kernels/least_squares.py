@@ -51,7 +51,7 @@ class _Limits(NamedTuple):
     """Of the coefficients about y's mean, in standard deviations of y."""
 
 
-def _limits(space: Space, dtype: DTypeLike) -> _Limits:
+def accuracy_limits(space: Space, dtype: DTypeLike) -> _Limits:
     accuracy = 1e-4 if jnp.dtype(dtype) == jnp.float32 else 1e-9
     evaluation_error = float(jnp.finfo(dtype).eps) * (1 + space.degree / 4)
     return _Limits(accuracy / float(jnp.finfo(jnp.float64).eps), accuracy / evaluation_error)
@@ -59,7 +59,7 @@ def _limits(space: Space, dtype: DTypeLike) -> _Limits:
 
 def least_squares(space: Space, points: Points, breaks: Array, *, dtype: DTypeLike) -> Solution:
     """Fit each series, to the accuracy that results stored in `dtype` call for."""
-    limits = _limits(space, dtype)
+    limits = accuracy_limits(space, dtype)
     in_general = functools.partial(_solve_each, space, points, breaks, limits)
     shared = len(points.x) == len(points.weights) == len(breaks) == 1
     if shared and suits_shared_design(space, points.x.shape[1], points.series):

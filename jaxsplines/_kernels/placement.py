@@ -1,5 +1,7 @@
 """Choose each series' domain and knots from its x."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -22,14 +24,21 @@ def data_range(x: Array, weights: Array) -> Array:
     return jnp.where(jnp.isfinite(ends), ends, jnp.nan)
 
 
-def uniform_knots(count: int, domain: Array) -> Array:
+def _steps(count: Any, slots: int | None) -> Any:
+    """1 to `count`. A traced count needs a number of `slots`; spare ones repeat the last."""
+    return np.arange(1, count + 1) if slots is None else jnp.minimum(jnp.arange(slots) + 1, count)
+
+
+def uniform_knots(count: Any, domain: Array, slots: int | None = None) -> Array:
     """`count` knots that divide each `(..., 2)` domain evenly. Takes NumPy arrays too."""
     lower, upper = domain[..., :1], domain[..., 1:]
-    steps = np.arange(1, count + 1).reshape((1,) * (domain.ndim - 1) + (count,))
+    steps = _steps(count, slots)[(None,) * (domain.ndim - 1)]
     return lower + (upper - lower) * steps.astype(domain.dtype) / (count + 1)
 
 
-def quantile_knots(count: int, x: Array, weights: Array, domain: Array) -> Array:
+def quantile_knots(
+    count: Any, x: Array, weights: Array, domain: Array, slots: int | None = None
+) -> Array:
     """`count` distinct knots strictly inside the domain, at quantiles of the x there.
 
     Where ties would repeat a knot or put one on an end, the quantiles are those of the
@@ -37,14 +46,16 @@ def quantile_knots(count: int, x: Array, weights: Array, domain: Array) -> Array
     """
     usable = _usable(x, weights) & (x >= domain[:, :1]) & (x <= domain[:, 1:])
     ordered = sort_rows(jnp.where(usable, x, jnp.inf))
-    knots = _quantiles(ordered, count)
+    steps = _steps(count, slots)[None]
+    knots = _quantiles(ordered, steps, count + 1)
     valid = jnp.isfinite(domain).all(axis=1, keepdims=True)
     domain = jnp.where(valid, domain, 0)
 
     def are_distinct(knots: Array) -> Array:
         before = knots[:, :1] > domain[:, :1]
         after = knots[:, -1:] < domain[:, 1:]
-        return before & after & (knots[:, 1:] > knots[:, :-1]).all(axis=1, keepdims=True)
+        rising = (knots[:, 1:] > knots[:, :-1]) | (steps[:, 1:] == steps[:, :-1])
+        return before & after & rising.all(axis=1, keepdims=True)
 
     def untie() -> Array:
         repeated = jnp.pad(ordered[:, 1:] == ordered[:, :-1], ((0, 0), (1, 0)))
@@ -52,22 +63,22 @@ def quantile_knots(count: int, x: Array, weights: Array, domain: Array) -> Array
         rows = jnp.arange(len(ordered), dtype=jnp.int32)[:, None]
         distinct = jnp.full_like(ordered, jnp.inf)
         distinct = distinct.at[rows, slot].min(ordered, mode="promise_in_bounds")
-        spread = _quantiles(distinct, count)
-        spread = jnp.where(are_distinct(spread), spread, uniform_knots(count, domain))
+        spread = _quantiles(distinct, steps, count + 1)
+        spread = jnp.where(are_distinct(spread), spread, uniform_knots(count, domain, slots))
         return jnp.where(are_distinct(knots), knots, spread)
 
     settled = are_distinct(knots) | (domain[:, :1] == domain[:, 1:])
     return jnp.where(valid, lax.cond(settled.all(), lambda: knots, untie), jnp.nan)
 
 
-def _quantiles(ordered: Array, count: int) -> Array:
-    """Evenly spaced quantiles (R's type 7) of rows that are sorted and padded with inf."""
+def _quantiles(ordered: Array, steps: Any, parts: Any) -> Array:
+    """The quantiles at `steps / parts` (R's type 7) of rows that are sorted and padded with inf."""
     last = jnp.maximum(jnp.isfinite(ordered).sum(axis=1, keepdims=True) - 1, 0)
     # In integers, so that a quantile which falls on a point is exactly that point.
-    below, excess = jnp.divmod(last * np.arange(1, count + 1)[None], count + 1)
+    below, excess = jnp.divmod(last * steps, parts)
     left, right = (lookup(ordered, index) for index in (below, jnp.minimum(below + 1, last)))
     left, right = (jnp.where(jnp.isfinite(side), side, 0) for side in (left, right))
-    return left + (right - left) * excess.astype(ordered.dtype) / (count + 1)
+    return left + (right - left) * excess.astype(ordered.dtype) / parts
 
 
 def make_breaks(knots: Array, domain: Array) -> tuple[Array, Array]:

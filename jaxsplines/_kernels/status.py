@@ -21,6 +21,7 @@ class Status(enum.IntFlag):
     NOT_CONVERGED = enum.auto()
     INTERPOLATES = enum.auto()
     SEPARATED = enum.auto()
+    UNSCORED = enum.auto()
     NO_DATA = enum.auto()
     CONSTANT_X = enum.auto()
     NEGATIVE_WEIGHT = enum.auto()

@@ -4,6 +4,8 @@ A precision matrix is kept as its Cholesky `root`, `(series, size, width + 1)`. 
 root to float32 costs half as many digits as rounding the matrix or its inverse would.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,6 +44,7 @@ def gram_root(space: Space, points: Points, breaks: Array, failed: Array, bridge
     return root_of(banded.factorise(banded.add(gram, penalty)))
 
 
+@functools.singledispatch
 def variance_at(
     space: Space, tails: Tails, derivative: int, root: Array, breaks: Array, x: Array
 ) -> Array:

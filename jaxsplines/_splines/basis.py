@@ -185,8 +185,7 @@ class Basis(abc.ABC):
     def _with_axis(self, x: AnyArray, weights: Array | None, dtype: np.dtype) -> Self:
         if self._axis is not None:
             return self
-        exact = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= dtype.itemsize
-        axis = Axis.zero() if exact else Axis.near(x, weights)
+        axis = Axis.for_points(x, weights, dtype)
         knots = None if self._knots is None else axis.offsets(self._knots, dtype, "knots")
         return replace(self, _axis=axis, _knots=knots)
 

@@ -23,7 +23,7 @@ def convert_positions(knots: Any, domain: Any) -> tuple[int, Any, Any, Axis | No
     Each of the last three is None if the arguments do not determine it. Concrete offsets
     stay NumPy float64, so a basis serves either precision.
     """
-    given, ends = _as_knots(knots), _as_domain(domain)
+    given, ends = _as_knots(knots), as_domain(domain)
     count = given if isinstance(given, int) else given.shape[-1]
     positions = None if isinstance(given, int) or count == 0 else given
     rank = len(batch_shape(knots=positions, domain=ends))
@@ -95,7 +95,7 @@ def _as_knots(knots: Any) -> int | AnyArray:
     return whole_number(knots, "The count of knots")
 
 
-def _as_domain(domain: Any) -> AnyArray | None:
+def as_domain(domain: Any) -> AnyArray | None:
     if domain is None:
         return None
     if isinstance(domain, tuple) and len(domain) == 2:
