@@ -24,6 +24,9 @@ from jaxsplines._kernels.variance import coefficient_covariance, gram_root, vari
 if TYPE_CHECKING:
     from jaxsplines._fitting.result import Fit
 
+# The bridge over a gap takes up to this much from a leverage of 1.
+_BRIDGE_SHARE = 2e-4
+
 
 class Posterior(abc.ABC):
     """A fit's uncertainty in units of sigma**2. It holds no data, and failed series are finite."""
@@ -96,7 +99,9 @@ class Estimator:
         points = fit._points
         variance = fit._posterior.variance(fit, jnp.where(jnp.isinf(points.x), 0, points.x), 0)
         counted = points.present & ~fit._failed[..., None]
-        return jnp.where(counted, points.weights, 0) * jnp.where(counted, variance, 0)
+        leverage = jnp.where(counted, points.weights, 0) * jnp.where(counted, variance, 0)
+        bridged = has(fit.status, Status.RANK_DEFICIENT)[..., None]
+        return jnp.where(bridged & (leverage > 1 - _BRIDGE_SHARE), 1, leverage)
 
     def _over_points(self, kernel: Any, fit: "Fit", *arrays: Any) -> Any:
         return map_over_design(kernel, fit._basis._space, fit._points, fit._breaks, *arrays)
