@@ -1,6 +1,9 @@
 """Tell an eager caller about flagged series."""
 
+import contextlib
+import contextvars
 import warnings
+from collections.abc import Iterator
 
 import numpy as np
 from jax import Array
@@ -40,6 +43,8 @@ _CAUSES = {
     ),
 }
 
+_POSTPONED: contextvars.ContextVar[list[tuple[Array, str]]] = contextvars.ContextVar("postponed")
+
 
 class FitWarning(UserWarning):
     """Some series of an eager fit were flagged; `Fit.status` says which."""
@@ -64,6 +69,9 @@ def report(status: Array, where: str = " in fit.status") -> None:
     """
     if is_traced(status) or not status.is_fully_addressable:
         return
+    if (postponed := _POSTPONED.get(None)) is not None:
+        postponed.append((status, where))
+        return
     bits = np.asarray(status)
     if not bits.any():
         return
@@ -71,3 +79,14 @@ def report(status: Array, where: str = " in fit.status") -> None:
         raise ValueError(f"No series could be fitted:\n{describe(bits)}")
     count = f"{np.count_nonzero(bits)} of {bits.size} series are" if bits.ndim else "The series is"
     warnings.warn(f"{count} flagged{where}:\n{describe(bits)}", FitWarning, stacklevel=3)
+
+
+@contextlib.contextmanager
+def postponed_reports() -> Iterator[list[tuple[Array, str]]]:
+    """Have `report` list its arguments, and neither wait for the device, warn nor raise."""
+    postponed: list[tuple[Array, str]] = []
+    token = _POSTPONED.set(postponed)
+    try:
+        yield postponed
+    finally:
+        _POSTPONED.reset(token)
