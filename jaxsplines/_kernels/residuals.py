@@ -27,7 +27,11 @@ def sum_over_points(
     level = lax.stop_gradient(coefficients.mean(axis=1))
     x, y, weights = points.made_safe(level, failed, breaks)
     design = make_design(space, breaks, x, len(level))
-    residuals = y - design.values(space.unknowns(coefficients.T - level[None]))
+    return sums_of(y, y - design.values(space.unknowns(coefficients.T - level[None])), weights)
+
+
+def sums_of(y: Array, residuals: Array, weights: Array) -> Sums:
+    """For finite `(series, n)` arrays, with no weight on absent points."""
     mean = divide_or_zero((weights * y).sum(axis=1), weights.sum(axis=1))
     return Sums(
         (weights * residuals**2).sum(axis=1),
