@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxsplines._fitting.data import prepare
+from jaxsplines._fitting.exact import smooth_exactly
 from jaxsplines._fitting.lam import Smoothness
 from jaxsplines._fitting.penalised import smooth_in_basis
 from jaxsplines._fitting.report import report
@@ -54,7 +55,7 @@ def smooth(
     Example:
         >>> import jaxsplines as js
         >>> x, y = [0, 1, 2, 3, 4], [0, 2, 1, 3, 4]
-        >>> fits = js.smooth(x, y, js.NaturalBasis(3), lam=[0, float("inf")])
+        >>> fits = js.smooth(x, y, lam=[0, float("inf")])
         >>> [round(value, 3) for value in fits(1.0).tolist() + fits.edf.tolist()]
         [2.0, 1.1, 5.0, 2.0]
     """
@@ -62,11 +63,19 @@ def smooth(
     x, y, weights = as_samples(x, y, weights)
     settings = {"edf" if lam is None else "lam": np.empty((*smoothness.batch_shape, 0))}
     y = with_rank(y, len(batch_shape(x=x, y=y, weights=weights, **settings)))
-    data, placed, rounded_from = prepare(x, y, weights, basis)
-    roughness = Roughness.checked(placed, penalty, order)
-    outside = basis._domain is not None
-    result = smooth_in_basis(
-        data, placed, rounded_from, roughness, smoothness, points_outside=outside
-    )
+    if basis is None:
+        if (penalty, order) != ("derivative", 2):
+            raise ValueError(
+                f"penalty={penalty!r} with order={order!r} needs a basis, such as "
+                "js.BSplineBasis(20). Without one, the penalty is on the second derivative."
+            )
+        result = smooth_exactly(x, y, weights, smoothness)
+    else:
+        data, placed, rounded_from = prepare(x, y, weights, basis)
+        roughness = Roughness.checked(placed, penalty, order)
+        outside = basis._domain is not None
+        result = smooth_in_basis(
+            data, placed, rounded_from, roughness, smoothness, points_outside=outside
+        )
     report(result.status)
     return result

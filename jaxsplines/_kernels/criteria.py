@@ -17,6 +17,8 @@ T = TypeVar("T")
 CRITERIA = ("reml", "gcv", "loocv")
 # The search starts where the softest penalised direction keeps exp(-7) of its size.
 STIFF_MARGIN = 7.0
+# A misfit is what remains of y's sum of squares, and shares its rounding.
+LEAST_RELATIVE_MISFIT = 1e-13
 
 
 class Evidence(NamedTuple):

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxsplines._kernels import banded
 from jaxsplines._kernels.arithmetic import add_rows, divide_or_zero, pad_axis
 from jaxsplines._kernels.bridge import bridge_penalty
-from jaxsplines._kernels.criteria import STIFF_MARGIN, Evidence, Smoother
+from jaxsplines._kernels.criteria import LEAST_RELATIVE_MISFIT, STIFF_MARGIN, Evidence, Smoother
 from jaxsplines._kernels.design import Design, make_design
 from jaxsplines._kernels.roughness import Penalty
 from jaxsplines._kernels.screening import Points, screen
@@ -31,7 +31,6 @@ _LOG_INFINITE = 33.0
 _REFINEMENTS = 3
 _LARGEST_CONDITION = 1e13
 _LEAST_RELATIVE_PIVOT = 1e-15
-_LEAST_RELATIVE_MISFIT = 1e-13
 
 
 class Inverse(NamedTuple):
@@ -171,7 +170,7 @@ class BasisSmoother(Smoother):
         self.n_points = self.capacity = self.screening.n_points.astype(y.dtype)
         self.nullity, self.log_unit = self.equations.nullity, penalty.log_unit
         self.lower, self.upper = self.equations.lower, self.equations.upper
-        self.least_misfit = _LEAST_RELATIVE_MISFIT * self.total_squares
+        self.least_misfit = LEAST_RELATIVE_MISFIT * self.total_squares
 
     def evidence(self, strength: Array) -> Evidence:
         return self.equations.evidence(strength, self.projected, self.total_squares)

@@ -1,0 +1,153 @@
+"""The exact cubic smoothing spline: a natural spline with a knot at each distinct x."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsplines._fitting.data import Data, prepare
+from jaxsplines._fitting.estimator import Estimator, Posterior
+from jaxsplines._fitting.lam import Lam, Smoothness
+from jaxsplines._fitting.penalised import PenalisedEstimator
+from jaxsplines._fitting.result import Fit
+from jaxsplines._inputs.arrays import with_rank
+from jaxsplines._inputs.pytrees import pytree, replace
+from jaxsplines._kernels.arithmetic import pad_axis
+from jaxsplines._kernels.exact import Curve, ExactSmoother, Grid, arrange
+from jaxsplines._kernels.residuals import Sums, sums_of
+from jaxsplines._kernels.screening import Points
+from jaxsplines._kernels.series_map import map_series
+from jaxsplines._kernels.status import Status, has, merge
+from jaxsplines._splines.basis import Basis
+from jaxsplines._splines.natural import NaturalBasis
+from jaxsplines._splines.penalty import Roughness
+
+
+@pytree
+class ExactPosterior(Posterior):
+    """The Bayesian covariance, span by span."""
+
+    covariances: Array
+    """`(..., 10, n)`, as `ExactSmoother` gives them."""
+    mean_weight: Array
+    weights: Array
+    """Of the sorted points."""
+
+    def variance(self, fit: Fit, x: Array, derivative: int) -> Array:
+        def kernel(curve: Curve, posterior: ExactPosterior, x: Array) -> Array:
+            variance = curve.variance_at(posterior.covariances, _without_nan(x), derivative)
+            return jnp.where(jnp.isnan(x), jnp.nan, variance / posterior.mean_weight[:, None])
+
+        return _map_at(kernel, fit, self, x)
+
+    def covariance(self, fit: Fit) -> Array:
+        # Nobody asks for a dense matrix of a long series, so the banded equations will do.
+        estimator = _estimator_of(fit)
+        data = Data(estimator.curve.x, jnp.zeros_like(self.weights), self.weights)
+        banded = PenalisedEstimator(estimator.weight, Roughness("derivative", 2))
+        return banded.posterior(replace(fit, _data=data)).covariance(fit)
+
+
+@pytree
+class ExactEstimator(Estimator):
+    """The smoothing spline, which evaluates its own curve."""
+
+    weight: Lam
+    curve: Curve
+
+    def lam(self, fit: Fit) -> Any:
+        return self.weight.restore(fit._failed)
+
+    def evaluate(self, fit: Fit, x: Array, derivative: int, scalar: bool) -> Array:
+        return _evaluate(fit._curve, x, derivative, scalar)
+
+    def sums(self, fit: Fit) -> Sums:
+        def kernel(curve: Curve, points: Points, failed: Array) -> Sums:
+            x, y, weights = points.made_safe(jnp.zeros(len(failed)), failed, curve.x)
+            return sums_of(y, y - curve.at(x, 0), weights)
+
+        rank, dtype = fit.status.ndim, fit.edf.dtype
+        return map_series(kernel, self.curve, fit._points, fit._failed, rank=rank, dtype=dtype)
+
+    def posterior(self, fit: Fit) -> Posterior:
+        def kernel(points: Points, grid: Grid, lam: Lam) -> Posterior:
+            smoother = ExactSmoother(points, grid)
+            covariances = smoother.covariances(lam.strength(smoother.log_unit))
+            weights = smoother.steps.weight.T * smoother.mean_weight[:, None]
+            return ExactPosterior(covariances, smoother.mean_weight, weights)
+
+        points, grid, _ = _arranged(fit._points)
+        tiling = {"rank": fit.status.ndim, "footprint": 4 * grid.x.shape[-1]}
+        return map_series(kernel, points, grid, self.weight, dtype=fit.edf.dtype, **tiling)
+
+
+def smooth_exactly(x: Any, y: Any, weights: Any, smoothness: Smoothness) -> Fit:
+    """`smooth` without a basis, and without reporting."""
+    data, line, rounded_from = prepare(x, y, weights, NaturalBasis(0))
+    *results, knots, counts, estimator = _smooth(data, line, rounded_from, smoothness)
+    basis = replace(line, _knots=knots, n_knots=knots.shape[-1])
+    status, edf, n_points, coefficients = results
+    return Fit(status, edf, n_points, coefficients, basis, estimator, data, counts)
+
+
+def _arranged(points: Points) -> tuple[Points, Grid, Array]:
+    """The points, of which a span needs two, with their grid and breaks."""
+    if points.x.shape[-1] == 1:
+        points = Points(*(pad_axis(a, 0, 1, axis=-1) for a in points))
+    rank = points.x.ndim - 1
+    return points, *map_series(arrange, points.x, points.weights, rank=rank, dtype=points.x.dtype)
+
+
+@jax.jit
+def _smooth(data: Data, line: Basis, rounded_from: Array, smoothness: Smoothness) -> tuple:
+    points, grid, breaks = _arranged(data.points)
+    count, tiling = grid.x.shape[-1], {"rank": data.rank, "dtype": data.y.dtype}
+    lam, lam_status = smoothness.settle(ExactSmoother, points, grid, footprint=count, **tiling)
+
+    def kernel(points: Points, grid: Grid, lam: Lam) -> tuple:
+        smoother = ExactSmoother(points, grid)
+        curve, edf = smoother.solve(lam.strength(smoother.log_unit))
+        coefficients, screening = curve.bspline_coefficients(grid.firsts), smoother.screening
+        return screening.status, edf, screening.n_points, coefficients, curve[1:]
+
+    *results, terms = map_series(kernel, points, grid, lam, footprint=2 * count, **tiling)
+    of_data, edf, n_points, coefficients = results
+    others = merge(lam_status, jnp.int32(0), data.coarse_x(line, rounded_from))
+    status = merge(of_data, jnp.int32(0), others)
+    edf = jnp.where(has(status, Status.FAILED), jnp.nan, edf)
+    estimator, counts = (
+        ExactEstimator(lam, Curve(grid.x, *terms)),
+        jnp.maximum(grid.distinct - 2, 0),
+    )
+    return status, edf, n_points, coefficients, breaks[..., 1:-1], counts, estimator
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _evaluate(fit: Fit, x: Array, derivative: int, scalar: bool) -> Array:
+    def kernel(curve: Curve, failed: Array, x: Array) -> Array:
+        values = curve.at(_without_nan(x), derivative)
+        return jnp.where(jnp.isnan(x) | failed[:, None], jnp.nan, values)
+
+    values = _map_at(kernel, fit, fit._failed, x)
+    return values[..., 0] if scalar else values
+
+
+def _map_at(kernel: Any, fit: Fit, operand: Any, x: Array) -> Array:
+    """Map `kernel(curve, operand, x)`, where x may have more batch axes than the fit."""
+    rank = max(x.ndim - 1, fit.status.ndim)
+    extra = (1,) * (rank - fit.status.ndim)
+    operands = jax.tree.map(
+        lambda a: a.reshape(extra + a.shape), (_estimator_of(fit).curve, operand)
+    )
+    return map_series(kernel, *operands, with_rank(x, rank), rank=rank, dtype=x.dtype)
+
+
+def _estimator_of(fit: Fit) -> ExactEstimator:
+    assert isinstance(fit._estimator, ExactEstimator)
+    return fit._estimator
+
+
+def _without_nan(x: Array) -> Array:
+    return jnp.where(jnp.isnan(x), 0, x)
