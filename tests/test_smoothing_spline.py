@@ -60,12 +60,13 @@ class Dense:
         self.cardinal = CubicSpline(self.knots, np.eye(len(self.knots)), bc_type="natural")
         weights = np.where(np.isnan(x + y), 0, weights)
         design = self.design(np.nan_to_num(x))
-        gram, jumps = design.T * weights @ design, np.diff(self.cardinal.c[0], 1, 0, 0, 0)
+        gram = design.T * weights @ design
+        self.penalty = 6 * np.diff(self.cardinal.c[0], axis=0, prepend=0, append=0)
         if np.isinf(lam):
             line = np.vander(self.knots, 2)
             self.inverse = line @ np.linalg.solve(line.T @ gram @ line, line.T)
         else:
-            self.inverse = np.linalg.inv(gram + lam * 6 * jumps)
+            self.inverse = np.linalg.inv(gram + lam * self.penalty)
         self.values = self.inverse @ (design.T @ (weights * np.nan_to_num(y)))
         self.leverage = weights * self.variance(np.nan_to_num(x))
 

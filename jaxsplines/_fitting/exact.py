@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxsplines._fitting.data import Data, prepare
 from jaxsplines._fitting.estimator import Estimator, Posterior
@@ -15,7 +15,7 @@ from jaxsplines._fitting.result import Fit
 from jaxsplines._inputs.arrays import with_rank
 from jaxsplines._inputs.pytrees import pytree, replace
 from jaxsplines._kernels.arithmetic import pad_axis
-from jaxsplines._kernels.exact import Curve, ExactSmoother, Grid, arrange
+from jaxsplines._kernels.exact import Curve, ExactSmoother, Grid, arrange, spectrum_of
 from jaxsplines._kernels.residuals import Sums, sums_of
 from jaxsplines._kernels.screening import Points
 from jaxsplines._kernels.series_map import map_series
@@ -23,6 +23,9 @@ from jaxsplines._kernels.status import Status, has, merge
 from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.natural import NaturalBasis
 from jaxsplines._splines.penalty import Roughness
+
+# Where one eigendecomposition repays itself in the search on a shared grid.
+_MOST_TABLE_POINTS, _FEWEST_TABLE_SERIES = 1024, 256
 
 
 @pytree
@@ -100,11 +103,22 @@ def _arranged(points: Points) -> tuple[Points, Grid, Array]:
     return points, *map_series(arrange, points.x, points.weights, rank=rank, dtype=points.x.dtype)
 
 
+def _settle(smoothness: Smoothness, points: Points, grid: Grid, **tiling: Any) -> tuple[Lam, Array]:
+    count, spectrum = grid.x.shape[-1], None
+    many = points.y.size // count >= max(count, _FEWEST_TABLE_SERIES)
+    if smoothness.by_evidence and many and grid.x.size == count and 2 < count <= _MOST_TABLE_POINTS:
+        shared = lax.stop_gradient((points.x, points.weights, grid))
+        spectrum = map_series(spectrum_of, *shared, footprint=count**2, **tiling)
+    # The evidence stores nothing, so its tiles can be wide enough to repay the cost of a step.
+    footprint = max(count // 8, min(count // 2, 256)) if smoothness.by_evidence else count
+    return smoothness.settle(ExactSmoother, points, grid, spectrum, footprint=footprint, **tiling)
+
+
 @jax.jit
 def _smooth(data: Data, line: Basis, rounded_from: Array, smoothness: Smoothness) -> tuple:
     points, grid, breaks = _arranged(data.points)
     count, tiling = grid.x.shape[-1], {"rank": data.rank, "dtype": data.y.dtype}
-    lam, lam_status = smoothness.settle(ExactSmoother, points, grid, footprint=count, **tiling)
+    lam, lam_status = _settle(smoothness, points, grid, **tiling)
 
     def kernel(points: Points, grid: Grid, lam: Lam) -> tuple:
         smoother = ExactSmoother(points, grid)
@@ -112,7 +126,7 @@ def _smooth(data: Data, line: Basis, rounded_from: Array, smoothness: Smoothness
         coefficients, screening = curve.bspline_coefficients(grid.firsts), smoother.screening
         return screening.status, edf, screening.n_points, coefficients, curve[1:]
 
-    *results, terms = map_series(kernel, points, grid, lam, footprint=2 * count, **tiling)
+    *results, terms = map_series(kernel, points, grid, lam, footprint=count, **tiling)
     of_data, edf, n_points, coefficients = results
     others = merge(lam_status, jnp.int32(0), data.coarse_x(line, rounded_from))
     status = merge(of_data, jnp.int32(0), others)

@@ -84,6 +84,11 @@ class Smoothness:
     def batch_shape(self) -> tuple[int, ...]:
         return np.broadcast_shapes(*(np.shape(leaf) for leaf in jax.tree.leaves(self)))
 
+    @property
+    def by_evidence(self) -> bool:
+        """Whether lam minimises a criterion that needs only the evidence."""
+        return self.lam is None and self.edf is None and self.criterion != "loocv"
+
     def settle(
         self,
         build: Callable[..., Smoother],
@@ -218,10 +223,8 @@ class _Search:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _choose(search: _Search, target: Array | None, operands: Any) -> _Choice:
     def kernel(group: int, target: Array | None, operands: Any) -> _Choice:
-        def choose(smoother: Smoother) -> _Choice:
-            return _Problem(smoother, search.criterion, group).choose(target)
-
-        return search.build(*operands).searched(choose)
+        smoother = search.build(*operands).for_search()
+        return _Problem(smoother, search.criterion, group).choose(target)
 
     return search.map(kernel, target, operands)
 

@@ -2,8 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,6 @@ from jax import Array
 
 from jaxsplines._kernels.arithmetic import divide_or_zero
 from jaxsplines._kernels.line_search import Score
-
-T = TypeVar("T")
 
 CRITERIA = ("reml", "gcv", "loocv")
 # The search starts where the softest penalised direction keeps exp(-7) of its size.
@@ -61,9 +58,12 @@ class Smoother(abc.ABC):
     def leave_one_out(self, strength: Array) -> Array:
         """`sum(w * (r / (1 - leverage))**2)`."""
 
-    def searched(self, search: Callable[["Smoother"], T]) -> T:
-        """Run `search` on this problem, or on an equivalent one that is faster to score."""
-        return search(self)
+    def for_search(self) -> "Smoother":
+        """The same problems, perhaps with an `evidence` that is faster to ask for many times.
+
+        That need only hold from `lower` to `upper`, and have no derivative but in `strength`.
+        """
+        return self
 
     @property
     def freedom(self) -> Array:

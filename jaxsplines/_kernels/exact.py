@@ -13,12 +13,22 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsplines._kernels import kalman
-from jaxsplines._kernels.arithmetic import add_rows, clamp, divide_or_zero, lookup, pad_axis
+from jaxsplines._kernels.arithmetic import (
+    add_rows,
+    clamp,
+    divide_or_zero,
+    einsum,
+    lookup,
+    materialise,
+    pad_axis,
+    reduce_together,
+)
 from jaxsplines._kernels.criteria import LEAST_RELATIVE_MISFIT, STIFF_MARGIN, Evidence, Smoother
 from jaxsplines._kernels.kalman import Steps
 from jaxsplines._kernels.screening import Points, screen
 from jaxsplines._kernels.sorting import sorting_order
 from jaxsplines._kernels.spans import find_span
+from jaxsplines._kernels.spectrum import REACH, Spectrum
 
 # The least bending energy of a unit departure from a line on [0, 1]: a free beam's first mode.
 _SOFTEST = 500.0
@@ -27,6 +37,8 @@ _LOG_FAINTEST = -16.0
 _ZERO, _INFINITE = 1e-60, 1e60
 # The bands are a difference of two covariances, which grow as the strength falls.
 _LEAST_BAND_STRENGTH = 1e-8
+# The middle of the search, as seen from its top.
+_LOG_PROBE = -22.0
 
 
 class Grid(NamedTuple):
@@ -38,6 +50,7 @@ class Grid(NamedTuple):
     """`(series, n)`, with the unusable ones on the last; a stand-in if none are distinct."""
     firsts: Array
     """`(series, n)`: where in x each distinct value first stands, padded with the last."""
+    usable: Array
     distinct: Array
 
     @property
@@ -63,7 +76,7 @@ def arrange(x: Array, weights: Array) -> tuple[Grid, Array]:
         return jnp.full_like(index, count - 1).at[rows, slot].min(index, mode="promise_in_bounds")
 
     firsts = lax.cond((is_new[:, 1:] & ~is_new[:, :-1]).any(), without_ties, lambda: index)
-    grid = Grid(order, jnp.where(distinct[:, None] > 1, x, index), firsts, distinct)
+    grid = Grid(order, jnp.where(distinct[:, None] > 1, x, index), firsts, usable[:, 0], distinct)
     return grid, lookup(x, firsts)
 
 
@@ -124,8 +137,8 @@ class Curve(NamedTuple):
 class ExactSmoother(Smoother):
     """The smoothing problems of a tile of points, in the order that `grid` gives."""
 
-    def __init__(self, points: Points, grid: Grid) -> None:
-        self.grid = grid
+    def __init__(self, points: Points, grid: Grid, spectrum: Spectrum | None = None) -> None:
+        self.grid, self.spectrum = grid, spectrum
         self.screening = jax.tree.map(lambda a: jnp.broadcast_to(a, points.series), screen(points))
         self.failed = self.screening.failed
         self.level = jnp.where(self.failed, 0, self.screening.level)
@@ -134,7 +147,12 @@ class ExactSmoother(Smoother):
         self.mean_weight = total_weight / jnp.where(self.failed, 1, self.n_points)
 
         _, y, weights = points.made_safe(self.level, self.failed, grid.x)
-        y, weights = (lookup(a, grid.order).T for a in (y, weights / self.mean_weight[:, None]))
+        self.y, weights = y, weights / self.mean_weight[:, None]
+        self.least_misfit = (
+            LEAST_RELATIVE_MISFIT
+            * reduce_together((lax.stop_gradient(weights * y * y), lax.add, 0))[0]
+        )
+        y, weights = (lookup(a, grid.order).T for a in (y, weights))
         gaps = pad_axis(jnp.diff(grid.x).T / grid.spacing[None], 1, 0)
         self.steps = Steps(gaps, weights, y)
 
@@ -142,7 +160,6 @@ class ExactSmoother(Smoother):
         copies = (gaps[1:] == 0) & (y[1:] == y[:-1]) & (weights[1:] * weights[:-1] > 0)
         self.capacity = self.n_points - copies.sum(axis=0)
         self.nullity = jnp.full(1, 2.0)
-        self.least_misfit = LEAST_RELATIVE_MISFIT * (weights * y * y).sum(axis=0)
         self.log_unit = 3 * jnp.log(grid.spacing) + jnp.log(self.mean_weight)
         spans = jnp.maximum(grid.distinct - 1, 1).astype(y.dtype)
         self.upper = jnp.log(jnp.maximum(self.n_points, 1) * spans**3 / _SOFTEST) + STIFF_MARGIN
@@ -151,6 +168,9 @@ class ExactSmoother(Smoother):
 
     def evidence(self, strength: Array) -> Evidence:
         return kalman.evidence(self.steps, _noise(strength))
+
+    def for_search(self) -> Smoother:
+        return self if self.spectrum is None else _Tabulated(self, self.spectrum)
 
     def leave_one_out(self, strength: Array) -> Array:
         before, after = kalman.from_both_sides(self.steps, _noise(strength))
@@ -170,8 +190,11 @@ class ExactSmoother(Smoother):
             before.slope * slopes - before.cross * values - before.slope_pull
         )
         values += self.level[None]
-        curve = Curve(self.grid.x, self.grid.spacing, values.T, slopes.T, curvatures.T)
-        return curve, (weights * every.slope * rate).sum(axis=0)
+        # Fused with its transposition, a result would be computed across the cache lines.
+        *terms, variances = materialise((values, slopes, curvatures, every.slope * rate))
+        terms = materialise([term.T for term in terms])
+        edf = einsum("n,ns->s", jnp.ones(len(y)), weights * variances)
+        return Curve(self.grid.x, self.grid.spacing, *terms), edf
 
     def covariances(self, strength: Array) -> Array:
         """`(series, 10, n)`: for each span, the upper triangle of the covariance of f, f',
@@ -192,6 +215,36 @@ class ExactSmoother(Smoother):
         )
         spline = process - wander * (capped * _ZERO)[None, None]
         return jnp.moveaxis(spline.at[0].set(asked[0]), -1, 0)
+
+
+class _Tabulated(ExactSmoother):
+    """Looks the evidence up, unless some series of the tile lacks a y."""
+
+    def __init__(self, smoother: ExactSmoother, spectrum: Spectrum) -> None:
+        vars(self).update(vars(smoother))
+        upper = self.upper.max(keepdims=True)
+        complete = self.screening.n_points == self.grid.usable
+        self.looks_up = (complete | self.failed).all() & (upper - self.lower < REACH).all()
+        self.table = spectrum.tabulate(self.y, upper)
+
+    def evidence(self, strength: Array) -> Evidence:
+        strength = jnp.broadcast_to(strength, self.failed.shape)
+        return lax.cond(self.looks_up, self.table.evidence, super().evidence, strength)
+
+
+def spectrum_of(x: Array, weights: Array, grid: Grid) -> Spectrum:
+    """Of the series that have a y at every x of the grid."""
+    smoother = ExactSmoother(Points(x, jnp.zeros_like(x), weights), grid)
+    gaps, weights, _ = smoother.steps
+    roots, strength = jnp.sqrt(weights), jnp.exp(smoother.upper + _LOG_PROBE)
+    pulses = jnp.eye(len(roots))[..., None] * divide_or_zero(1, roots)[None]
+    steps = Steps(gaps[:, None], weights[:, None], pulses)
+    before, after = kalman.from_both_sides(steps, _noise(strength)[None])
+    every = before.observed(steps.weight, pulses).joined(after)
+    hat = roots[:, None] * divide_or_zero(every.scaled_state()[0], every.determinant)
+    spectrum = Spectrum.of(hat.T, roots.T, strength, nullity=2)
+    places = jnp.argsort(grid.order)[..., None]
+    return spectrum._replace(projection=jnp.take_along_axis(spectrum.projection, places, axis=1))
 
 
 def _noise(strength: Array) -> Array:
