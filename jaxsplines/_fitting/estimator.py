@@ -81,6 +81,10 @@ class Estimator:
         """What `Fit.history` returns."""
         return None
 
+    def evaluate(self, fit: "Fit", x: Array, derivative: int, scalar: bool) -> Array:
+        """A derivative of the spline at `(..., m)` offsets, without the last axis if `scalar`."""
+        return fit.spline._at(x, derivative, scalar)
+
     def statistics(self, fit: "Fit") -> Statistics:
         """The scalar statistics."""
         return gaussian_statistics(fit._sums, fit.n_points, fit.edf)

@@ -64,7 +64,7 @@ class Fit:
     def __call__(self, x: Any, derivative: int = 0) -> Array:
         """The curve or a derivative at `(m,)` or `(..., m)` points, as `(..., m)`."""
         offsets, scalar = self._query(x)
-        return self.spline._at(offsets, whole_number(derivative, "derivative"), scalar)
+        return self._at(offsets, whole_number(derivative, "derivative"), scalar)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -114,7 +114,7 @@ class Fit:
     @property
     def fitted(self) -> Array:
         """The curve at the data's x, `(..., n)`, in the caller's order, gaps in y included."""
-        return self.spline._at(self._require_data("fitted values").x, 0, False)
+        return self._at(self._require_data("fitted values").x)
 
     @property
     def residuals(self) -> Array:
@@ -220,7 +220,7 @@ class Fit:
         errors = statistics.standard_errors(self.sigma, variance, added=float(kind == "prediction"))
         tube = tube_of(self._curve, self._posterior) if kind == "simultaneous" else None
         factor = critical_value(level, self.n_points, self.edf, tube)
-        lower, upper = statistics.band(self.spline._at(offsets, 0, False), errors, factor)
+        lower, upper = statistics.band(self._at(offsets), errors, factor)
         return (lower[..., 0], upper[..., 0]) if scalar else (lower, upper)
 
     def summary(self) -> str:
@@ -262,6 +262,9 @@ class Fit:
     def _query(self, x: Any) -> tuple[Array, bool]:
         points, dtype, scalar = as_query(x, self.batch_shape, self._coefficients)
         return self._basis._measure(points, dtype), scalar
+
+    def _at(self, offsets: Array, derivative: int = 0, scalar: bool = False) -> Array:
+        return self._estimator.evaluate(self, offsets, derivative, scalar)
 
     def _masked(self, values: Array) -> Array:
         failed = self._failed.reshape(self.batch_shape + (1,) * (values.ndim - self.status.ndim))
