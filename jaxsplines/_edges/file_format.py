@@ -1,0 +1,56 @@
+"""What a saved file may hold.
+
+A file that one release wrote must open in every later one. So any change to the names below,
+to the fields of these classes, or to what a field means needs a new `VERSION`, and code in
+`load` that brings older files up to date. docs/saving.md has the steps.
+"""
+
+import dataclasses
+
+from jaxsplines._fitting.data import Data
+from jaxsplines._fitting.estimator import BandPosterior, Estimator
+from jaxsplines._fitting.lam import Lam
+from jaxsplines._fitting.penalised import PenalisedEstimator, PenalisedPosterior
+from jaxsplines._fitting.result import Fit, _Kept
+from jaxsplines._inputs.axis import Axis
+from jaxsplines._kernels.residuals import Sums
+from jaxsplines._kernels.tails import Tails
+from jaxsplines._searches.selection import Selection
+from jaxsplines._splines.bsplines import BSplineBasis, PeriodicBasis
+from jaxsplines._splines.natural import NaturalBasis
+from jaxsplines._splines.penalty import Roughness
+from jaxsplines._splines.ragged_periodic import RaggedPeriodicBasis
+from jaxsplines._splines.spline import Spline
+from jaxsplines._splines.truncated_power import TruncatedPowerBasis
+
+VERSION = 1
+
+# The names are the file's, and stay as they are if a class is renamed or moved.
+CLASSES: dict[str, type] = {
+    "Axis": Axis,
+    "BSplineBasis": BSplineBasis,
+    "BandPosterior": BandPosterior,
+    "Data": Data,
+    "Estimator": Estimator,
+    "Fit": Fit,
+    "Kept": _Kept,
+    "Lam": Lam,
+    "NaturalBasis": NaturalBasis,
+    "PenalisedEstimator": PenalisedEstimator,
+    "PenalisedPosterior": PenalisedPosterior,
+    "PeriodicBasis": PeriodicBasis,
+    "RaggedPeriodicBasis": RaggedPeriodicBasis,
+    "Roughness": Roughness,
+    "Selection": Selection,
+    "Spline": Spline,
+    "Sums": Sums,
+    "Tails": Tails,
+    "TruncatedPowerBasis": TruncatedPowerBasis,
+}
+
+
+def fields_of(cls: type) -> tuple[str, ...]:
+    """The fields of a dataclass or named tuple."""
+    if dataclasses.is_dataclass(cls):
+        return tuple(field.name for field in dataclasses.fields(cls))
+    return cls._fields  # type: ignore[attr-defined]
