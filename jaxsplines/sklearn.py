@@ -1,0 +1,13 @@
+"""Splines as scikit-learn estimators.
+
+They follow scikit-learn's conventions rather than JAX's: results are NumPy arrays, and are
+float64 unless the input is float32, whether or not x64 is on.
+"""
+
+from jaxsplines._edges.extras import require
+
+require("sklearn", extra="sklearn", purpose="jaxsplines.sklearn")
+
+from jaxsplines._edges.estimators import SplineFeatures, SplineRegressor  # noqa: E402
+
+__all__ = ["SplineFeatures", "SplineRegressor"]
