@@ -1,3 +1,136 @@
-"""Not built yet."""
+"""Choose the number of knots together with their positions."""
 
-fit_adaptive = NotImplemented
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsplines._fitting.data import Data, prepare
+from jaxsplines._fitting.report import report
+from jaxsplines._fitting.result import Fit
+from jaxsplines._inputs.arrays import as_array, batch_shape, to_device, whole_number, with_rank
+from jaxsplines._inputs.samples import as_samples
+from jaxsplines._kernels.knot_changes import standardise
+from jaxsplines._kernels.screening import Points
+from jaxsplines._kernels.series_map import map_series
+from jaxsplines._kernels.space import Space
+from jaxsplines._kernels.status import Status, flag
+from jaxsplines._searches.free_knots import GAUSS_NEWTON_STEPS
+from jaxsplines._searches.knot_descent import NEGLIGIBLE_RSS, Placement, settle
+from jaxsplines._searches.knot_estimator import Found, fit_found
+from jaxsplines._searches.knot_search import (
+    DEFAULT_ROUNDS,
+    SURPLUS,
+    Move,
+    Origin,
+    relocations,
+    search,
+    walk,
+)
+from jaxsplines._searches.landscape import TileLandscape, footprint
+from jaxsplines._splines.basis import Basis
+from jaxsplines._splines.bsplines import BSplineBasis
+from jaxsplines._splines.spline import MAX_DEGREE
+
+# To BIC, a fit that leaves less than this share of y's sum of squares is perfect.
+_PERFECT_RSS = 1e-11
+# A smaller difference in BIC is no evidence for more knots.
+_BIC_TIE = 2.0
+
+
+def fit_adaptive(
+    x: Any,
+    y: Any,
+    *,
+    degree: int = 3,
+    max_knots: int = 20,
+    max_rss: Any = None,
+    weights: Any = None,
+    rounds: int = DEFAULT_ROUNDS,
+) -> Fit:
+    """For each series, a free-knot spline with as many knots as it needs.
+
+    That is the fewest that reach `max_rss`, or else the fewest within 2 of the best BIC. A knot
+    counts as two parameters, and the penalty of p parameters on n points grows by
+    `n / (n - p - 1)`, so that short series are not interpolated. `fit.n_knots` has the numbers;
+    `fit.knots` and `fit.coefficients` are padded with NaN. In all else it is like `fit_free_knots`.
+
+    Args:
+        x: `(n,)` or `(..., n)`: numbers, timestamps or dates.
+        y: `(..., n)`. The leading axes of all arguments index series, and broadcast.
+        degree: 1 or more.
+        max_knots: The most that a series may get. The time taken grows with it.
+        max_rss: `(...)`: a bound on `sum(w * r**2)`, like FITPACK's `s`. A series that cannot
+            reach it gets its closest fit, flagged `Status.NOT_CONVERGED`.
+        weights: `(n,)` or `(..., n)`.
+        rounds: How often the search tries knots in other places. More are slower and surer.
+
+    Example:
+        >>> import jaxsplines as js, numpy as np
+        >>> x = np.linspace(0, 10, 41)
+        >>> js.fit_adaptive(x, [np.abs(x - 3.1), x], degree=1, max_knots=3).n_knots.tolist()
+        [1, 0]
+    """
+    degree = whole_number(degree, "degree", 1, MAX_DEGREE)
+    basis = BSplineBasis(whole_number(max_knots, "max_knots", 1), degree, placement="uniform")
+    x, y, weights = as_samples(x, y, weights)
+    bound = None if max_rss is None else as_array(max_rss, "max_rss")[..., None]
+    rank = len(batch_shape(x=x, y=y, weights=weights, max_rss=bound))
+    data, placed, rounded_from = prepare(x, with_rank(y, rank), weights, basis)
+    bound = None if bound is None else to_device(with_rank(bound, rank), data.y.dtype)
+    space = dataclasses.replace(placed._space, points_outside=False)
+    found = _find(space, whole_number(rounds, "rounds"), data, placed, bound)
+    result = fit_found(space, data, placed, rounded_from, found, counted=True)
+    report(result.status)
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _find(space: Space, rounds: int, data: Data, basis: Basis, bound: Array | None) -> Found:
+    dtype, most = data.y.dtype, basis.n_knots
+    moves = [Move(0), *walk(Origin.LATEST, most + SURPLUS, 0), *relocations(rounds)]
+
+    def kernel(points: Points, domain: Array, bound: Array | None) -> Found:
+        series = max(points.series, len(domain), 1 if bound is None else len(bound))
+        domain = jnp.broadcast_to(domain, (series, 2))
+        landscape = TileLandscape(space, *standardise(points, domain))
+        if bound is None:
+            choose = functools.partial(_by_bic, space, points.present.sum(axis=1, keepdims=True))
+        else:
+            squares = landscape.norm[:, None] ** 2
+            target = jnp.where(squares > 0, bound / squares + NEGLIGIBLE_RSS, jnp.inf)
+            choose = functools.partial(_by_bound, space, target)
+        knots = search(landscape, jnp.ones((series, most)), moves, choose)[1].knots[-1]
+        end = settle(landscape, None, knots, GAUSS_NEWTON_STEPS, float(jnp.finfo(dtype).eps))
+        status = flag(~end.converged, Status.NOT_CONVERGED)
+        if bound is not None:
+            status |= flag(end.best.rss > target[:, 0], Status.NOT_CONVERGED)
+            status = jnp.where(bound[:, 0] >= 0, status, jnp.int32(Status.INVALID_SETTING))
+        return Found(end.best.knots, status)
+
+    domain = basis._breaks(dtype)[0][..., :: space.spans]
+    arrays = lax.stop_gradient((data.points, domain, bound))
+    size = footprint(dataclasses.replace(space, spans=space.spans + SURPLUS), data.points)
+    return map_series(kernel, *arrays, rank=data.rank, dtype=dtype, footprint=size)
+
+
+def _eligible_rss(space: Space, records: Placement) -> Array:
+    """The RSS of each count up to the most allowed; infinite if wild, unless it has no knots."""
+    rss, wild = records.rss[:, : space.spans], records.wild[:, : space.spans]
+    return jnp.where((wild > 0) & (jnp.arange(space.spans) > 0)[None], jnp.inf, rss)
+
+
+def _by_bic(space: Space, n_points: Array, records: Placement) -> Array:
+    rss = jnp.maximum(_eligible_rss(space, records), _PERFECT_RSS)
+    parameters = space.degree + 1 + 2 * jnp.arange(space.spans)[None]
+    freedom = n_points - parameters - 1
+    bic = n_points * (jnp.log(rss) + jnp.log(n_points) * parameters / freedom)
+    bic = jnp.where(freedom > 0, bic, jnp.inf)
+    return jnp.maximum(bic, bic.min(axis=1, keepdims=True) + _BIC_TIE).argmin(axis=1)
+
+
+def _by_bound(space: Space, target: Array, records: Placement) -> Array:
+    return jnp.maximum(_eligible_rss(space, records), target).argmin(axis=1)

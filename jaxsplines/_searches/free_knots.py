@@ -1,3 +1,180 @@
-"""Not built yet."""
+"""Least squares over the knots as well as the coefficients."""
 
-fit_free_knots = NotImplemented
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+
+from jaxsplines._fitting.data import Data, prepare
+from jaxsplines._fitting.regression import fit_prepared
+from jaxsplines._fitting.report import report
+from jaxsplines._fitting.result import Fit
+from jaxsplines._inputs.arrays import float_dtype, is_traced, to_device, whole_number, with_rank
+from jaxsplines._inputs.samples import as_samples
+from jaxsplines._kernels.knot_changes import standardise
+from jaxsplines._kernels.screening import Points
+from jaxsplines._kernels.series_map import map_series
+from jaxsplines._kernels.space import Space
+from jaxsplines._kernels.status import Status, flag
+from jaxsplines._searches.knot_descent import NEGLIGIBLE_RSS, in_order, settle, where_rows
+from jaxsplines._searches.knot_estimator import Found, KnotHistory, fit_found
+from jaxsplines._searches.knot_search import (
+    DEFAULT_ROUNDS,
+    SURPLUS,
+    Move,
+    Origin,
+    relocations,
+    search,
+    walk,
+)
+from jaxsplines._searches.landscape import BatchLandscape, Landscape, TileLandscape, footprint
+from jaxsplines._splines.basis import Basis
+
+GAUSS_NEWTON_STEPS = 100
+_OTHER_STEPS = 300
+
+
+class _Settings(NamedTuple):
+    optimizer: optax.GradientTransformation | None
+    steps: int
+    search: bool
+    rounds: int
+    shared: bool
+    history: bool
+
+
+def fit_free_knots(
+    x: Any,
+    y: Any,
+    basis: Basis,
+    *,
+    weights: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
+    steps: int | None = None,
+    search: bool = True,
+    rounds: int = DEFAULT_ROUNDS,
+    shared: bool = False,
+    history: bool = False,
+) -> Fit:
+    """Minimise `sum(w * (y - f(x))**2)` over the knots of f as well as its coefficients.
+
+    A deterministic search inserts, removes and relocates knots, and a descent settles the best
+    that it finds. The RSS is never above that of `basis` itself. Knots may coincide, which is how
+    a spline makes a kink or a jump, but are not placed so that the curve spikes between points.
+    They count in `edf`, widen the bands, and are differentiated implicitly at their optimum.
+
+    Args:
+        x: `(n,)` or `(..., n)`: numbers, timestamps or dates.
+        y: `(..., n)`. The leading axes of all arguments index series, and broadcast.
+        basis: The space, the number of knots and their first positions. It must be continuous
+            and not periodic.
+        weights: `(n,)` or `(..., n)`.
+        optimizer: Any Optax transformation, for the descent; by default `gauss_newton`. Each
+            new one is compiled afresh, so keep it if you call again.
+        steps: Of the descent: by default up to 100, or 300 with an `optimizer`. A series that
+            needs more is flagged `Status.NOT_CONVERGED`.
+        search: False only descends from the basis' own knots, to the nearest minimum.
+        rounds: How often the search tries knots in other places. More are slower and surer.
+        shared: One domain and one set of knots, which minimise the total RSS of the batch.
+        history: Whether to record `fit.history.rss` and `fit.history.knots`.
+
+    Example:
+        >>> import jaxsplines as js
+        >>> x = np.linspace(0, 10, 41)
+        >>> fit = js.fit_free_knots(x, np.abs(x - 3.1), js.BSplineBasis(1, degree=1))
+        >>> fit.knots.round(3).tolist()
+        [3.1]
+    """
+    if optimizer is not None and not hasattr(optimizer, "update"):
+        raise TypeError(
+            f"optimizer must be an Optax transformation such as optax.adam(0.05), got {optimizer}."
+        )
+    if steps is None:
+        steps = GAUSS_NEWTON_STEPS if optimizer is None else _OTHER_STEPS
+    steps, rounds = whole_number(steps, "steps"), whole_number(rounds, "rounds")
+    settings = _Settings(optimizer, steps, bool(search), rounds, bool(shared), bool(history))
+    start = _placed_on_all(x, y, weights, basis) if shared and isinstance(basis, Basis) else basis
+    data, placed, rounded_from = prepare(x, y, weights, start)
+    space = dataclasses.replace(placed._space, points_outside=basis._domain is not None)
+    if space.ends == "periodic" or space.multiplicity > space.degree:
+        raise ValueError(
+            "Free knots need a continuous spline that is not periodic: use NaturalBasis, or "
+            "BSplineBasis with degree 1 or more and continuity 0 or more. Knots that coincide "
+            "will still make a jump where the data have one."
+        )
+    if placed.n_knots == 0:
+        result = fit_prepared(data, placed, rounded_from, points_outside=space.points_outside)
+    else:
+        found = _find(space, settings, data, placed)
+        result = fit_found(space, data, placed, rounded_from, found, shared=settings.shared)
+    report(result.status)
+    return result
+
+
+def _placed_on_all(x: Any, y: Any, weights: Any, basis: Basis) -> Basis:
+    """The basis placed on the x of all series together."""
+    if any(leaf.size > leaf.shape[-1] for leaf in jax.tree.leaves(basis)):
+        raise ValueError("shared=True needs one domain and one set of knots, not one per series.")
+    if basis.is_placed:
+        return basis
+    x, y, weights = as_samples(x, y, weights)
+    dtype = float_dtype(x, y, weights)
+    if weights is not None:
+        module: Any = jnp if is_traced(weights) else np
+        rank = max(x.ndim, weights.ndim) - 1
+        x, used = with_rank(x, rank), with_rank(module.asarray(weights), rank) > 0
+        used = used.any(tuple(a for a in range(rank) if x.shape[a] == 1), keepdims=True)
+        weights = to_device(module.broadcast_to(used, x.shape).ravel(), dtype)
+    return basis._place(x.reshape(-1), weights, dtype)[0]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _find(space: Space, settings: _Settings, data: Data, basis: Basis) -> Found:
+    dtype = data.y.dtype
+    points, breaks = lax.stop_gradient((data.points, basis._breaks(dtype)[0]))
+    optimise = functools.partial(_optimise, settings, float(jnp.finfo(dtype).eps))
+    ends = slice(None, None, space.spans)
+    if settings.shared:
+        landscape = BatchLandscape.of(space, points, breaks[..., ends])
+        found = optimise(landscape, breaks.reshape(1, -1), (landscape.norm**2).sum()[None])
+        return jax.tree.map(lambda a: a.reshape((1,) * data.rank + a.shape[1:]), found)
+
+    def kernel(points: Points, breaks: Array) -> Found:
+        breaks = jnp.broadcast_to(breaks, (max(points.series, len(breaks)), breaks.shape[1]))
+        landscape = TileLandscape(space, *standardise(points, breaks[:, ends]))
+        return optimise(landscape, breaks, landscape.norm**2)
+
+    size = footprint(dataclasses.replace(space, spans=space.spans + SURPLUS), points)
+    return map_series(kernel, points, breaks, rank=data.rank, dtype=dtype, footprint=size)
+
+
+def _optimise(
+    settings: _Settings, resolution: float, landscape: Landscape, breaks: Array, squares: Array
+) -> Found:
+    """The best knots of each row, starting from its breaks; `squares` is the unit of its RSS."""
+    knots = (breaks[:, 1:-1] - breaks[:, :1]) / (breaks[:, -1:] - breaks[:, :1])
+    knots, count = in_order(knots, jnp.ones_like(knots, bool)), knots.shape[1]
+    if settings.search:
+        moves = [Move(0), *walk(Origin.NONE, count + SURPLUS, count), *relocations(settings.rounds)]
+        start, route = search(landscape, knots, moves, lambda _: jnp.full(len(knots), count))
+        knots = route.knots[-1]
+    end = settle(landscape, settings.optimizer, knots, settings.steps, resolution)
+    path = end.path
+    if settings.search:
+        path = jax.tree.map(
+            lambda a, b, c: jnp.concatenate([a[None], b, c[1:]]), start, route, path
+        )
+    else:
+        start = end.first
+
+    # Only a wild start can beat the best tame curve.
+    start_wins = (start.wild > end.best.wild) & (start.rss < end.best.rss - NEGLIGIBLE_RSS)
+    knots = where_rows(start_wins, start.knots, end.best.knots)
+    history = KnotHistory(jnp.maximum(path.rss.T, 0) * squares[:, None], path.knots.swapaxes(0, 1))
+    status = flag(~end.converged | start_wins, Status.NOT_CONVERGED)
+    return Found(knots, status, history if settings.history else None)
