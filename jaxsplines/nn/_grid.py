@@ -1,0 +1,178 @@
+"""The knots and domain of a layer.
+
+Layers compute in *standard* positions, in which each feature's domain is `(-1, 1)`. Training
+then does not depend on the units of x, and no span is too narrow for a float32 gradient.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxsplines._inputs.arrays import (
+    AnyArray,
+    as_array,
+    float_dtype,
+    is_traced,
+    whole_number,
+    with_rank,
+)
+from jaxsplines._inputs.axis import Axis
+from jaxsplines._inputs.pytrees import pytree, replace, static
+from jaxsplines._kernels.arithmetic import pad_axis
+from jaxsplines._kernels.bspline import sliding_windows
+from jaxsplines._kernels.space import Space
+from jaxsplines._kernels.tails import Tails
+from jaxsplines._searches.ordered_knots import ordered_knots, unconstrained_knots
+from jaxsplines._splines.bsplines import BSplineBasis
+from jaxsplines._splines.spline import MAX_DEGREE, Spline, spline_on_axis
+
+STANDARD = (-1.0, 1.0)
+
+
+@pytree
+class Grid:
+    """What is not learned is static, because weight decay would move any leaf."""
+
+    params: Array | None
+    """The `(*shape, K)` arguments of `ordered_knots`, if the knots are learned."""
+    fixed: tuple[Any, ...] | None = static()
+    """Otherwise, the standard knots."""
+    domain: tuple[Any, ...] = static()
+    degree: int = static()
+    shape: tuple[int, ...] = static()
+    """`(features,)`, or `()` for one curve that takes x of any shape."""
+
+    @classmethod
+    def checked(cls, knots: Any, degree: int, domain: Any, shape: tuple[int, ...]) -> "Grid":
+        """A grid with fixed knots, from a layer's arguments."""
+        degree = whole_number(degree, "degree", 1, MAX_DEGREE)
+        basis = BSplineBasis(knots, degree, domain=domain, placement="uniform")
+        positions, ends = basis.knots, basis.domain
+        if ends is None or is_traced(positions, ends) or ends.dtype.kind == "M":
+            raise TypeError("A layer's knots and domain must be numbers, and cannot be traced.")
+        if basis.batch_shape not in ((), shape):
+            raise ValueError(
+                f"knots and domain are given for {basis.batch_shape} features, but the layer has "
+                f"{shape or 'a single curve'}. Give one row for each feature, or one for all."
+            )
+        if np.ndim(knots) == 0:
+            standard = np.linspace(*STANDARD, basis.n_knots + 2)[1:-1]
+        else:
+            standard = 2 * (positions - ends[..., :1]) / np.diff(ends) - 1
+        if (np.abs(standard) > 1).any():
+            raise ValueError("Each feature's knots must lie within its domain.")
+        return cls(None, _as_tuples(standard), _as_tuples(ends), degree, shape)
+
+    def learned(self) -> "Grid":
+        """The grid whose knots start at these fixed ones."""
+        knots = np.array(self.fixed) + np.zeros((*self.shape, 1))
+        return replace(self, params=unconstrained_knots(knots, STANDARD), fixed=None)
+
+    @property
+    def size(self) -> int:
+        """The number of B-splines."""
+        knots = np.array(self.fixed) if self.params is None else self.params
+        return knots.shape[-1] + self.degree + 1
+
+    @property
+    def radius(self) -> np.ndarray:
+        """Half the width of each feature's domain."""
+        return np.diff(self.domain)[..., 0] / 2
+
+    def interior_knots(self) -> Any:
+        """`(*shape, K)`, in the caller's units."""
+        knots = self._standard_knots()
+        return self.restore(knots + np.zeros((*self.shape, 1), knots.dtype))
+
+    def knot_vector(self, dtype: DTypeLike, factor: int = 1) -> AnyArray:
+        """With a `factor`, that of `refined`, but with the present knots in it bit for bit."""
+        breaks = _breaks(self._standard_knots().astype(dtype), factor)
+        return Space(self.degree, breaks.shape[-1] - 1).knot_vector(breaks)
+
+    def greville(self, dtype: DTypeLike) -> AnyArray:
+        """The coefficients of the standard position itself."""
+        windows = sliding_windows(self.knot_vector(dtype).T[1:], self.degree, self.size)
+        return windows.mean(axis=0).T
+
+    def refined(self, factor: int) -> "Grid":
+        """The grid with each span cut into `factor` equal ones."""
+        if self.params is not None:
+            shares = jnp.repeat(pad_axis(self.params, 1, 0, axis=-1), factor, axis=-1)
+            return replace(self, params=shares[..., 1:])
+        return replace(self, fixed=_as_tuples(_breaks(np.array(self.fixed), factor)[..., 1:-1]))
+
+    def as_input(self, values: Any, name: str, like: Array) -> tuple[AnyArray, np.dtype]:
+        """An argument with features on its last axis, and the dtype of the result."""
+        array = as_array(values, name)
+        if self.shape and array.shape[-1:] != self.shape:
+            raise ValueError(
+                f"The layer takes {self.shape[0]} features on the last axis, "
+                f"but {name} has shape {array.shape}."
+            )
+        return array, float_dtype(like) if type(values) is float else float_dtype(like, array)
+
+    def standardise(self, x: AnyArray, dtype: np.dtype) -> AnyArray:
+        """`(..., *shape)` positions as standard ones. Host arrays stay on the host."""
+        axis, centre, radius = self._frame()
+        offsets = axis.offsets(x[..., None], dtype)
+        centre, radius = (with_rank(a.astype(dtype), offsets.ndim - 1) for a in (centre, radius))
+        return ((offsets - centre) / radius)[..., 0]
+
+    def restore(self, standard: AnyArray) -> Any:
+        """`(*shape, m)` standard positions in the caller's units: NumPy float64, unless traced."""
+        axis, offsets = self._on_axis(standard if is_traced(standard) else np.asarray(standard))
+        return axis.restore(offsets)
+
+    def absolute(self, standard: Array) -> Array:
+        """`(*shape, m)` standard positions in the caller's units, in their own dtype."""
+        axis, offsets = self._on_axis(standard)
+        return axis.absolute(offsets)
+
+    def spline(self, coefficients: Array, tails: Tails) -> Spline:
+        """The curves with `(*shape, ..., size)` coefficients, in the caller's units."""
+        axis, offsets = self._on_axis(self.knot_vector(coefficients.dtype))
+        further = tuple(range(len(self.shape), coefficients.ndim - 1))
+        origin = np.expand_dims(with_rank(axis.origin, len(self.shape)), further)
+        knot_vector = offsets.reshape(*offsets.shape[:-1], *[1] * len(further), -1)
+        return spline_on_axis(Axis(origin), knot_vector, coefficients, self.degree, tails)
+
+    def describe(self) -> str:
+        kind = "fixed" if self.params is None else "learned"
+        return f"{kind} knots, degree {self.degree}"
+
+    def _standard_knots(self) -> AnyArray:
+        if self.params is None:
+            return with_rank(np.array(self.fixed), len(self.shape))
+        return ordered_knots(self.params, STANDARD)
+
+    def _frame(self) -> tuple[Axis, np.ndarray, np.ndarray]:
+        """An axis near each domain, and the `(..., 1)` centre and radius of the domain on it."""
+        ends = np.array(self.domain)
+        axis = Axis.near(ends)
+        centre = axis.offsets(ends, np.float64).mean(axis=-1, keepdims=True)
+        return axis, centre, self.radius[..., None]
+
+    def _on_axis(self, standard: AnyArray) -> tuple[Axis, AnyArray]:
+        axis, *frame = self._frame()
+        dtype = np.float64 if isinstance(standard, np.ndarray) else standard.dtype
+        centre, radius = (with_rank(a.astype(dtype), standard.ndim - 1) for a in frame)
+        return axis, centre + radius * standard
+
+
+def _breaks(knots: AnyArray, factor: int) -> AnyArray:
+    """The ends of the standard domain, with the knots and the cuts of each span between them."""
+    module: Any = np if isinstance(knots, np.ndarray) else jnp
+    end = module.ones((*knots.shape[:-1], 1), knots.dtype)
+    left, right = (
+        module.concatenate(parts, -1)[..., None] for parts in ([-end, knots], [knots, end])
+    )
+    steps = with_rank(np.arange(factor, dtype=knots.dtype) / factor, knots.ndim)
+    cuts = left if factor == 1 else left + (right - left) * steps
+    return module.concatenate([cuts.reshape(*knots.shape[:-1], -1), end], -1)
+
+
+def _as_tuples(array: np.ndarray) -> tuple[Any, ...]:
+    return tuple(array.tolist() if array.ndim == 1 else map(_as_tuples, array))
