@@ -91,15 +91,30 @@ def group_rows(frame: Any, names: Sequence[Hashable]) -> tuple[Any, np.ndarray, 
                 f"Column {values.name!r} is missing in {missing} of {len(frame)} rows, which "
                 "then belong to no series. Drop those rows or give them an id."
             )
-    rows = nw.maybe_reset_index(frame.with_columns(**keys).select(*keys))
-    distinct = nw.maybe_reset_index(rows.unique().sort(*keys))
-    joined = rows.with_row_index("row").join(distinct.with_row_index("group"), on=list(keys))
-    groups = joined["group"].to_numpy().astype(np.int64)
+    ids = nw.maybe_reset_index(frame.with_columns(**keys).select(*keys))
+    distinct, groups = _number_groups(ids)
     # Sorting both numbers as one is several times as fast as a stable argsort.
-    order = groups << _ROW_BITS | joined["row"].to_numpy().astype(np.int64, copy=False)
+    order = groups << _ROW_BITS
+    order |= np.arange(len(ids))
     order.sort()
     order &= (1 << _ROW_BITS) - 1
     return distinct.rename(dict(zip(keys, names, strict=True))), order, np.bincount(groups)
+
+
+def _number_groups(ids: Any) -> tuple[Any, np.ndarray]:
+    """The distinct rows of a table in ascending order, and each row's place among them."""
+    nw, keys = narwhals(), ids.columns
+    if ids.implementation.is_pandas():
+        # pandas takes four times as long to join on text as to group by it.
+        groups = ids.to_native().groupby(keys, observed=True).ngroup().to_numpy(np.int64)
+        members = np.empty(groups.max() + 1, np.int64)
+        members[groups] = np.arange(len(ids))
+        return nw.maybe_reset_index(ids[members]), groups
+    distinct = ids.unique().sort(keys)
+    joined = ids.with_row_index("row").join(distinct.with_row_index("group"), on=keys)
+    groups = np.empty(len(ids), np.int64)
+    groups[joined["row"].to_numpy()] = joined["group"].to_numpy()
+    return distinct, groups
 
 
 def _reads_as_number(value: Any) -> bool:

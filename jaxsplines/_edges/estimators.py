@@ -1,11 +1,9 @@
 """The estimators of `jaxsplines.sklearn`."""
 
-import functools
 from typing import Any, Self
 
 import jax
 import numpy as np
-from jax import Array
 from sklearn.base import (
     BaseEstimator,
     ClassNamePrefixFeaturesOutMixin,
@@ -23,10 +21,10 @@ from sklearn.utils.validation import (
 
 from jaxsplines._edges.precision import for_current_mode
 from jaxsplines._fitting.regression import fit
-from jaxsplines._fitting.report import report
+from jaxsplines._fitting.report import postponed_reports, report
 from jaxsplines._fitting.result import Fit
 from jaxsplines._fitting.smoothing import smooth
-from jaxsplines._inputs.arrays import as_array, to_device
+from jaxsplines._inputs.arrays import as_array
 from jaxsplines._searches.free_knots import fit_free_knots
 from jaxsplines._splines.basis import Basis
 
@@ -74,7 +72,7 @@ class SplineFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         X = validate_data(
             self, X, dtype=np.float64, ensure_all_finite="allow-nan", ensure_min_features=2
         )
-        x = np.array(as_array(range(X.shape[1]) if self.x is None else self.x, "x", dates=True))
+        x = _positions(range(X.shape[1]) if self.x is None else self.x, "x")
         if x.shape != X.shape[1:]:
             raise ValueError(
                 f"x has shape {x.shape}, but needs one position for each of X's "
@@ -93,14 +91,11 @@ class SplineFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         """The `(series, basis_.size)` coefficients; NaN for a row that cannot be fitted."""
         check_is_fitted(self)
         X = validate_data(self, X, dtype=_FLOATS, ensure_all_finite="allow-nan", reset=False)
-        x = self.x_ - np.datetime64(0, "s") if self.x_.dtype.kind == "M" else self.x_
-        x = as_array(x, "x", dates=True).astype(np.float64)
-        criterion, lam = (self.lam, None) if isinstance(self.lam, str) else (None, self.lam)
-        with jax.enable_x64(True):
-            rows = to_device(_padded(X, 0), np.float64)
-            results = _coefficients(x, rows, self.basis_, lam, criterion)
-            coefficients, status = (np.asarray(result)[: len(X)] for result in results)
-        report(jax.device_put(status), " among the rows of X")
+        # The report must count only the rows that are not padding.
+        with jax.enable_x64(True), postponed_reports():
+            result = _fit(self.x_, _padded(X, 0), self.basis_, None, self.lam)
+            coefficients = np.asarray(result.coefficients)[: len(X)]
+        report(jax.device_put(np.asarray(result.status)[: len(X)]), " among the rows of X")
         return coefficients.astype(X.dtype)
 
     def inverse_transform(self, X: Any) -> np.ndarray:
@@ -111,9 +106,8 @@ class SplineFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
             raise ValueError(
                 f"X has {X.shape[1]} columns, but the basis has {self.basis_.size} coefficients."
             )
-        x = self.x_ if self.x_.dtype.kind != "f" else self.x_.astype(np.float64)
         with jax.enable_x64(True):
-            return (X @ np.asarray(self.basis_(x)).T).astype(X.dtype)
+            return (X @ np.asarray(self.basis_(self.x_)).T).astype(X.dtype)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -166,8 +160,7 @@ class SplineRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
                 result = fit_free_knots(x, y, basis, weights=weights)
                 basis = result.basis
             if self.lam is not None or not self.free_knots:
-                criterion, lam = (self.lam, None) if isinstance(self.lam, str) else (None, self.lam)
-                result = _fit(x, y, basis, weights, lam, criterion)
+                result = _fit(x, y, basis, weights, self.lam)
             # With x64 off, JAX would narrow its own arrays when they are unpickled.
             self._fit = jax.device_get(result)
         return self
@@ -206,9 +199,13 @@ class SplineRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
                 f"SplineRegressor fits one predictor, but X has {X.shape[1]} columns. "
                 "Pass column= to choose one, or use js.fit_additive for several."
             )
-        values = _safe_indexing(X, self.column or 0, axis=1)
-        x = np.asarray(as_array(values, "X", dates=True))
-        return x if x.dtype.kind == "M" else x.astype(np.float64)
+        return _positions(_safe_indexing(X, self.column or 0, axis=1), "X")
+
+
+def _positions(values: Any, name: str) -> np.ndarray:
+    """A copy as dates, or else as float64, which sets the precision of the fit."""
+    x = np.array(as_array(values, name, dates=True))
+    return x if x.dtype.kind == "M" else x.astype(np.float64)
 
 
 def _check_settings(basis: Any, lam: Any, needs_basis: bool = True) -> None:
@@ -230,20 +227,13 @@ def _weights(sample_weight: Any, x: np.ndarray) -> np.ndarray:
 def _padded(array: np.ndarray, fill: Any) -> np.ndarray:
     """Add rows up to a round number, so that the folds of a search share one compilation."""
     step = max(_SHORTEST_PADDING, 1 << max(len(array).bit_length() - 3, 0))
-    padding = np.full((-len(array) % step, *array.shape[1:]), fill).astype(array.dtype)
+    padding = np.full((-len(array) % step, *array.shape[1:]), np.array(fill).astype(array.dtype))
     return np.concatenate([array, padding]) if len(padding) else array
 
 
-def _fit(x: Any, y: Any, basis: Basis | None, weights: Any, lam: Any, criterion: str | None) -> Fit:
-    if basis is not None and lam is None and criterion is None:
+def _fit(x: Any, y: Any, basis: Basis | None, weights: Any, lam: float | str | None) -> Fit:
+    if isinstance(lam, str):
+        return smooth(x, y, basis, weights=weights, criterion=lam)
+    if lam is None and basis is not None:
         return fit(x, y, basis, weights=weights)
-    return smooth(x, y, basis, weights=weights, lam=lam, criterion=criterion or "reml")
-
-
-@functools.partial(jax.jit, static_argnums=4)
-def _coefficients(
-    x: Array, rows: Array, basis: Basis, lam: Any, criterion: str | None
-) -> tuple[Array, Array]:
-    """Under `jit` a fit does not warn, which leaves the caller to count only the real rows."""
-    result = _fit(x, rows, basis, None, lam, criterion)
-    return result.coefficients, result.status
+    return smooth(x, y, basis, weights=weights, lam=lam)

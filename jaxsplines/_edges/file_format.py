@@ -9,10 +9,12 @@ import dataclasses
 
 from jaxsplines._fitting.data import Data
 from jaxsplines._fitting.estimator import BandPosterior, Estimator
+from jaxsplines._fitting.exact import ExactEstimator, ExactPosterior
 from jaxsplines._fitting.lam import Lam
 from jaxsplines._fitting.penalised import PenalisedEstimator, PenalisedPosterior
 from jaxsplines._fitting.result import Fit, _Kept
 from jaxsplines._inputs.axis import Axis
+from jaxsplines._kernels.exact import Curve
 from jaxsplines._kernels.residuals import Sums
 from jaxsplines._kernels.tails import Tails
 from jaxsplines._searches.selection import Selection
@@ -30,8 +32,11 @@ CLASSES: dict[str, type] = {
     "Axis": Axis,
     "BSplineBasis": BSplineBasis,
     "BandPosterior": BandPosterior,
+    "Curve": Curve,
     "Data": Data,
     "Estimator": Estimator,
+    "ExactEstimator": ExactEstimator,
+    "ExactPosterior": ExactPosterior,
     "Fit": Fit,
     "Kept": _Kept,
     "Lam": Lam,

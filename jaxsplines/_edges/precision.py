@@ -10,6 +10,7 @@ from jaxsplines._fitting.data import Data
 from jaxsplines._fitting.result import Fit
 from jaxsplines._inputs.axis import Axis
 from jaxsplines._kernels.evaluation import domain_of
+from jaxsplines._kernels.exact import Curve
 from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.spline import Spline
 
@@ -18,6 +19,7 @@ _POSITIONS: dict[type, tuple[str, ...]] = {
     Spline: ("_knot_vector",),
     Basis: ("_knots", "_domain"),
     Data: ("x",),
+    Curve: ("x",),
 }
 
 
