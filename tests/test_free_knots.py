@@ -150,14 +150,14 @@ def test_shared_knots_minimise_the_total(rng):
 def test_bands_and_knot_errors_cover(rng):
     x, knots = np.linspace(0, 1, 100), np.array([0.3, 0.7])
     truth = np.abs(x[:, None] - knots[None]) @ [2, -2]
-    fit = js.fit_free_knots(x, truth + 0.1 * rng.normal(size=(1000, 100)), js.BSplineBasis(2, 1))
+    y = truth + 0.02 * rng.normal(size=(2000, 100))
+    fit = js.fit_free_knots(x, y, js.BSplineBasis(2, 1), search=False)
     lower, upper = np.asarray(fit.interval(x))
-    assert 0.935 < ((lower < truth) & (truth < upper)).mean() < 0.965
-    assert (
-        0.92
-        < (np.abs(fit.knots - knots) < 1.96 * np.asarray(fit.knot_standard_errors)).mean()
-        < 0.97
-    )
+    pointwise = (lower < truth) & (truth < upper)
+    lower, upper = np.asarray(fit.interval(x, kind="simultaneous"))
+    whole = ((lower < truth) & (truth < upper)).all(axis=1)
+    placed = np.abs(fit.knots - knots) < 1.985 * np.asarray(fit.knot_standard_errors)
+    assert_close([pointwise.mean(), whole.mean(), placed.mean()], 0.95, atol=0.015)
 
 
 def test_derivatives_are_those_of_the_optimum(x64, rng):

@@ -35,12 +35,11 @@ def test_changes_match_refits(x64, rng, degree, repeats, ends):
     @jax.jit
     def changes(points, knots):
         data, norm = knot_changes.standardise(points, np.array([[0.0, 1.0]]))
-        kernels = knot_changes.slope, knot_changes.removal_costs, knot_changes.insertion_gains
-        results = (
-            norm**2,
-            knot_changes.trial_knots(knots),
-            *(f(space, data, knots) for f in kernels),
+        scores = jax.lax.map(
+            lambda flag: knot_changes.change_scores(space, data, knots, flag), np.arange(2) > 0
         )
+        slope, trials = knot_changes.slope(space, data, knots), knot_changes.trial_knots(knots)
+        results = norm**2, trials, slope, scores[0][0], scores[1][1]
         return jax.tree.map(lambda a: a[0], results)
 
     total, trials, slope, costs, gains = changes(

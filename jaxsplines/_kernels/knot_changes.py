@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxsplines._kernels import banded
 from jaxsplines._kernels.arithmetic import add_rows, divide_or_zero, einsum, pad_axis
@@ -92,30 +92,45 @@ def slope(space: Space, data: Standardised, knots: Array) -> Slope:
     return Slope(fit.rss, gradient.T, 2 * curvature, fit.is_wild().astype(fit.rss.dtype))
 
 
-def removal_costs(space: Space, data: Standardised, knots: Array) -> Array:
-    """The rise in RSS if each knot lost its jump, `(series, K)`."""
+def change_scores(
+    space: Space, data: Standardised, knots: Array, inserting: Array
+) -> tuple[Array, Array]:
+    """What each removal would cost, or if `inserting`, what each insertion would gain.
+
+    Returns:
+        `(series, K)` costs and `(series, trials)` gains, one of which is zero.
+    """
     fit = _LocalFit(space, data, knots)
+    costs, gains = jnp.zeros_like(fit.knots.T), jnp.zeros_like(trial_knots(fit.knots.T))
+    return lax.cond(
+        inserting.any(),
+        lambda: (costs, _insertion_gains(fit)),
+        lambda: (_removal_costs(fit), gains),
+    )
+
+
+def _removal_costs(fit: "_LocalFit") -> Array:
+    """The rise in RSS if each knot lost its jump."""
     (shares, jumps), index = fit.jumps(), fit.jumping
-    covariance = coefficient_covariance(space, root_of(fit.factor), fit.breaks)
+    covariance = coefficient_covariance(fit.space, root_of(fit.factor), fit.breaks)
     blocks = jnp.moveaxis(covariance, 0, -1)[index[:, None], index[None]]
     return divide_or_zero(jumps**2, _quadratic(blocks, shares)).T
 
 
 def trial_knots(knots: Array) -> Array:
-    """The positions that `insertion_gains` scores: a few in the span left of each knot."""
+    """The positions that `change_scores` tries: a few in the span left of each knot."""
     left = pad_axis(knots, 1, -1, axis=1)[..., None]
     shares = _CUTS[None, None, 1:-1].astype(knots.dtype)
     return (left + shares * (knots[..., None] - left)).reshape(len(knots), -1)
 
 
-def insertion_gains(space: Space, data: Standardised, knots: Array) -> Array:
+def _insertion_gains(fit: "_LocalFit") -> Array:
     """The fall in RSS from a new jump at each of the `trial_knots`. One knot must be spare."""
-    fit = _LocalFit(space, data, knots)
-    order, count, series = fit.order, knots.shape[1], len(fit.rss)
+    space, order, (count, series) = fit.space, fit.order, fit.knots.shape
     positions = trial_knots(fit.knots.T).reshape(series, count, -1).transpose(2, 1, 0)
 
     # The new function is its head, on the trial knot's span, plus cut-off B-splines beyond it.
-    head_square, head_terms, head_y = _head_sums(fit, data.points)
+    head_square, head_terms, head_y = _head_sums(fit)
     head = mix(fit.extraction[:, :, :count], head_terms)
     tail = fit.blossoms(order, positions).swapaxes(0, 1)
 
@@ -266,14 +281,14 @@ def _quadratic(matrix: Array, vector: Array) -> Array:
     return add_rows(vector * mix(matrix, vector[:, None])[:, 0])
 
 
-def _head_sums(fit: _LocalFit, points: Points) -> tuple[Array, Array, Array]:
+def _head_sums(fit: _LocalFit) -> tuple[Array, Array, Array]:
     """Over each trial knot's span, the weighted sums of its truncated power h.
 
     Returns:
         Those of `h * h`, of h times each Bernstein term (first axis), and of `h * y`; each
         ends in the axes `(trials, K, series)`.
     """
-    space, degree, count = fit.space, fit.space.degree, len(fit.knots)
+    space, degree, count, points = fit.space, fit.space.degree, len(fit.knots), fit.data.points
     left, right = fit.breaks[:, :-2, None], fit.breaks[:, 1:-1, None]
     edges = (left + _CUTS[None, None, :-1] * (right - left)).reshape(len(left), -1)
     cells = dataclasses.replace(space, spans=edges.shape[1])

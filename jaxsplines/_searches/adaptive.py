@@ -19,12 +19,11 @@ from jaxsplines._kernels.series_map import map_series
 from jaxsplines._kernels.space import Space
 from jaxsplines._kernels.status import Status, flag
 from jaxsplines._searches.free_knots import GAUSS_NEWTON_STEPS
-from jaxsplines._searches.knot_descent import NEGLIGIBLE_RSS, Placement, settle
+from jaxsplines._searches.knot_descent import NEGLIGIBLE_RSS, Placement
 from jaxsplines._searches.knot_estimator import Found, fit_found
 from jaxsplines._searches.knot_search import (
     DEFAULT_ROUNDS,
     SURPLUS,
-    Move,
     Origin,
     relocations,
     search,
@@ -91,20 +90,19 @@ def fit_adaptive(
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _find(space: Space, rounds: int, data: Data, basis: Basis, bound: Array | None) -> Found:
     dtype, most = data.y.dtype, basis.n_knots
-    moves = [Move(0), *walk(Origin.LATEST, most + SURPLUS, 0), *relocations(rounds)]
+    moves = [*walk(Origin.LATEST, most + SURPLUS, 0), *relocations(rounds)]
 
     def kernel(points: Points, domain: Array, bound: Array | None) -> Found:
         series = max(points.series, len(domain), 1 if bound is None else len(bound))
         domain = jnp.broadcast_to(domain, (series, 2))
-        landscape = TileLandscape(space, *standardise(points, domain))
+        landscape = TileLandscape(space, float(jnp.finfo(dtype).eps), *standardise(points, domain))
         if bound is None:
             choose = functools.partial(_by_bic, space, points.present.sum(axis=1, keepdims=True))
         else:
             squares = landscape.norm[:, None] ** 2
             target = jnp.where(squares > 0, bound / squares + NEGLIGIBLE_RSS, jnp.inf)
             choose = functools.partial(_by_bound, space, target)
-        knots = search(landscape, jnp.ones((series, most)), moves, choose)[1].knots[-1]
-        end = settle(landscape, None, knots, GAUSS_NEWTON_STEPS, float(jnp.finfo(dtype).eps))
+        end = search(landscape, jnp.ones((series, most)), moves, choose, GAUSS_NEWTON_STEPS)
         status = flag(~end.converged, Status.NOT_CONVERGED)
         if bound is not None:
             status |= flag(end.best.rss > target[:, 0], Status.NOT_CONVERGED)

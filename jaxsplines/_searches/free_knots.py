@@ -26,7 +26,6 @@ from jaxsplines._searches.knot_estimator import Found, KnotHistory, fit_found
 from jaxsplines._searches.knot_search import (
     DEFAULT_ROUNDS,
     SURPLUS,
-    Move,
     Origin,
     relocations,
     search,
@@ -137,7 +136,7 @@ def _placed_on_all(x: Any, y: Any, weights: Any, basis: Basis) -> Basis:
 def _find(space: Space, settings: _Settings, data: Data, basis: Basis) -> Found:
     dtype = data.y.dtype
     points, breaks = lax.stop_gradient((data.points, basis._breaks(dtype)[0]))
-    optimise = functools.partial(_optimise, settings, float(jnp.finfo(dtype).eps))
+    optimise, resolution = functools.partial(_optimise, settings), float(jnp.finfo(dtype).eps)
     ends = slice(None, None, space.spans)
     if settings.shared:
         landscape = BatchLandscape.of(space, points, breaks[..., ends])
@@ -146,32 +145,32 @@ def _find(space: Space, settings: _Settings, data: Data, basis: Basis) -> Found:
 
     def kernel(points: Points, breaks: Array) -> Found:
         breaks = jnp.broadcast_to(breaks, (max(points.series, len(breaks)), breaks.shape[1]))
-        landscape = TileLandscape(space, *standardise(points, breaks[:, ends]))
+        landscape = TileLandscape(space, resolution, *standardise(points, breaks[:, ends]))
         return optimise(landscape, breaks, landscape.norm**2)
 
     size = footprint(dataclasses.replace(space, spans=space.spans + SURPLUS), points)
     return map_series(kernel, points, breaks, rank=data.rank, dtype=dtype, footprint=size)
 
 
-def _optimise(
-    settings: _Settings, resolution: float, landscape: Landscape, breaks: Array, squares: Array
-) -> Found:
+def _optimise(settings: _Settings, landscape: Landscape, breaks: Array, squares: Array) -> Found:
     """The best knots of each row, starting from its breaks; `squares` is the unit of its RSS."""
+    optimizer, steps = settings.optimizer, settings.steps
     knots = (breaks[:, 1:-1] - breaks[:, :1]) / (breaks[:, -1:] - breaks[:, :1])
     knots, count = in_order(knots, jnp.ones_like(knots, bool)), knots.shape[1]
-    if settings.search:
-        moves = [Move(0), *walk(Origin.NONE, count + SURPLUS, count), *relocations(settings.rounds)]
-        start, route = search(landscape, knots, moves, lambda _: jnp.full(len(knots), count))
-        knots = route.knots[-1]
-    end = settle(landscape, settings.optimizer, knots, settings.steps, resolution)
-    path = end.path
-    if settings.search:
-        path = jax.tree.map(
-            lambda a, b, c: jnp.concatenate([a[None], b, c[1:]]), start, route, path
-        )
+    moves = [*walk(Origin.NONE, count + SURPLUS, count), *relocations(settings.rounds)]
+    run_search = functools.partial(search, landscape, knots, moves, lambda _: count)
+    descend = functools.partial(settle, landscape, steps=steps, optimizer=optimizer)
+    if not settings.search:
+        end = descend(knots)
+    elif optimizer is None:
+        end = run_search(steps)
     else:
-        start = end.first
+        route = run_search(0)
+        end = descend(route.best.knots)
+        joined = jax.tree.map(lambda a, b: jnp.concatenate([a, b[1:]]), route.path, end.path)
+        end = end._replace(path=joined)
 
+    start, path = jax.tree.map(lambda a: a[0], end.path), end.path
     # Only a wild start can beat the best tame curve.
     start_wins = (start.wild > end.best.wild) & (start.rss < end.best.rss - NEGLIGIBLE_RSS)
     knots = where_rows(start_wins, start.knots, end.best.knots)

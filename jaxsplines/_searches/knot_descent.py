@@ -83,7 +83,7 @@ class Progress(NamedTuple):
 
     knots: Array
     """To be tried next."""
-    first: Placement
+    first_rss: Array
     best: Placement
     state: Any
 
@@ -101,19 +101,16 @@ class Descent:
         self.landscape, self.optimizer = landscape, optax.with_extra_args_support(optimizer)
         self.live, self.spacing = knots < 1, _spacing(knots)
         state = jax.vmap(self.optimizer.init)(knots / self.spacing)
-        self.start = Progress(knots, Placement.untried(knots), Placement.untried(knots), state)
-
-    def run(self, steps: int) -> Progress:
-        """Try the start and `steps` more placements."""
-        return lax.fori_loop(0, steps + 1, lambda _, now: self.step(now), self.start)
+        untried = Placement.untried(knots)
+        self.start = Progress(knots, untried.rss, untried, state)
 
     def step(self, progress: Progress) -> Progress:
         """Try the next knots, and ask the optimiser for those after them."""
-        knots, first, best, state = progress
+        knots, first_rss, best, state = progress
         rss, gradient, curvature, wild = self.landscape.slope(knots)
         trial = Placement(knots, rss, wild)
-        first = where_rows(jnp.isinf(first.rss), trial, first)
-        unit = jnp.abs(first.rss) + NEGLIGIBLE_RSS
+        first_rss = jnp.where(jnp.isinf(first_rss), rss, first_rss)
+        unit = jnp.abs(first_rss) + NEGLIGIBLE_RSS
         # A knot that pushes against an end of the domain stays there.
         to_end = jnp.where(gradient > 0, knots, 1 - knots)
         scale = jnp.where(to_end > LEAST_GAP * (knots.shape[1] + 1), self.spacing, 0)
@@ -134,7 +131,7 @@ class Descent:
         change, state = jax.vmap(update)(rows, knots / self.spacing, state, extras)
         change = jnp.where(jnp.isfinite(change), change, 0).astype(knots.dtype)
         knots = in_order(knots + change * self.spacing, self.live)
-        return Progress(knots, first, best.or_better(trial, -rounding_of(trial.loss)), state)
+        return Progress(knots, first_rss, best.or_better(trial, -rounding_of(trial.loss)), state)
 
     def _loss_of_row(self, row: Array, params: Array) -> Array:
         """For line searches, which may differentiate it once."""
@@ -145,28 +142,34 @@ class Descent:
 
 
 class Settled(NamedTuple):
-    """The end of a long descent."""
+    """The end of a descent."""
 
-    first: Placement
     best: Placement
     converged: Array
     path: Placement
-    """The best so far after each step, which is the first axis."""
+    """The start, and the best so far after each step, along the first axis."""
+
+    @classmethod
+    def untried(cls, knots: Array, steps: int) -> "Settled":
+        path = Placement.untried(jnp.broadcast_to(knots, (steps + 1, *knots.shape)))
+        return cls(Placement.untried(knots), jnp.zeros_like(knots[:, 0], bool), path)
 
 
 def settle(
     landscape: Landscape,
-    optimizer: optax.GradientTransformation | None,
     knots: Array,
     steps: int,
-    resolution: float,
+    *,
+    optimizer: optax.GradientTransformation | None = None,
+    stop_after: Array | None = None,
 ) -> Settled:
     """Descend for `steps`. By default with Gauss-Newton, which stops each row once it is done.
 
     Args:
-        resolution: The relative precision of the results.
+        stop_after: A smaller number of steps, which may be traced.
     """
     descent = Descent(landscape, gauss_newton() if optimizer is None else optimizer, knots)
+    resolution, limit = landscape.resolution, steps if stop_after is None else stop_after
     # For how many steps the RSS has not fallen by each of these shares.
     falls = jnp.array([[max(resolution, 1e-12), _SIGNIFICANT_FALL]], knots.dtype)
 
@@ -177,26 +180,27 @@ def settle(
         idle = jnp.where(fall[:, None] > falls * after.best.rss[:, None], 0, idle + 1)
         if optimizer is None:
             still = jnp.abs(after.knots - before.knots).max(axis=1) < max(resolution, 1e-11)
-            done |= still | (idle[:, 0] >= _PATIENCE) | (after.first.rss < _RSS_ROUNDING)
+            done |= still | (idle[:, 0] >= _PATIENCE) | (after.first_rss < _RSS_ROUNDING)
         path = jax.tree.map(lambda a, b: a.at[index].set(b), path, after.best)
         return index + 1, done, idle, after, path
 
+    _, done, path = Settled.untried(knots, steps)
     idle = jnp.zeros_like(knots[:, :1] + falls, jnp.int32)
-    path = Placement.untried(jnp.broadcast_to(knots, (steps + 1, *knots.shape)))
     taken, done, idle, end, path = lax.while_loop(
-        lambda carry: (carry[0] <= steps) & ~carry[1].all(),
+        lambda carry: (carry[0] <= limit) & ~carry[1].all(),
         advance,
-        (0, idle[:, 0] > 0, idle, descent.start, path),
+        (0, done, idle, descent.start, path),
     )
     if optimizer is None:
         converged = done | (idle[:, 1] >= _PATIENCE)
     else:
         # Another optimiser may crawl, so see what Gauss-Newton could still gain.
-        probe = Descent(landscape, gauss_newton(_PROBE_RADIUS), end.best.knots).run(_PROBE_STEPS)
-        gain = end.best.rss - probe.best.rss - NEGLIGIBLE_RSS
+        probe = Descent(landscape, gauss_newton(_PROBE_RADIUS), end.best.knots)
+        reached = lax.fori_loop(0, _PROBE_STEPS + 1, lambda _, now: probe.step(now), probe.start)
+        gain = end.best.rss - reached.best.rss - NEGLIGIBLE_RSS
         converged = gain <= _SIGNIFICANT_FALL * jnp.abs(end.best.rss)
     last = jnp.minimum(jnp.arange(steps + 1), taken - 1)
-    return Settled(end.first, end.best, converged, jax.tree.map(lambda a: a[last], path))
+    return Settled(end.best, converged, jax.tree.map(lambda a: a[last], path))
 
 
 def _spacing(knots: Array) -> Array:

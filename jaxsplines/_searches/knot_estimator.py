@@ -15,7 +15,12 @@ from jaxsplines._inputs.arrays import with_rank
 from jaxsplines._inputs.pytrees import pytree, replace
 from jaxsplines._kernels.arithmetic import divide_or_zero, einsum, safe_sqrt
 from jaxsplines._kernels.dense import inverse_root
-from jaxsplines._kernels.knot_errors import longest_moves, refit_after, variance_from_knots
+from jaxsplines._kernels.knot_errors import (
+    knot_groups,
+    longest_moves,
+    refit_after,
+    variance_from_knots,
+)
 from jaxsplines._kernels.series_map import map_series
 from jaxsplines._kernels.space import Space
 from jaxsplines._kernels.status import Status, has
@@ -68,6 +73,11 @@ class KnotPosterior(Posterior):
 
     def knot_variance(self, fit: Fit) -> Array:
         return (self.knot_modes**2).sum(axis=-2)
+
+    def jumps(self, fit: Fit) -> Array:
+        # Moving a kink changes the curve by a step.
+        space, sizes = fit._basis._space, _each(fit, knot_groups, fit._breaks).sum(axis=-1)
+        return (sizes * space.multiplicity >= space.degree).sum(axis=-1)
 
 
 @pytree

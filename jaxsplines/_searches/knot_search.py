@@ -16,12 +16,12 @@ from jax import Array, lax
 
 from jaxsplines._kernels.arithmetic import lookup, pad_axis
 from jaxsplines._kernels.knot_changes import trial_knots
-from jaxsplines._searches.gauss_newton import gauss_newton
 from jaxsplines._searches.knot_descent import (
     NEGLIGIBLE_RSS,
-    Descent,
     Placement,
+    Settled,
     in_order,
+    settle,
     where_rows,
 )
 from jaxsplines._searches.landscape import Landscape
@@ -66,61 +66,70 @@ def relocations(rounds: int) -> list[Move]:
 
 
 def search(
-    landscape: Landscape, start: Array, moves: list[Move], choose: Callable[[Placement], Array]
-) -> tuple[Placement, Placement]:
-    """Follow a schedule, and keep the best placement of every number of knots.
+    landscape: Landscape,
+    start: Array,
+    moves: list[Move],
+    choose: Callable[[Placement], Array | int],
+    final_steps: int,
+) -> Settled:
+    """Follow a schedule, keep the best placement of every number of knots, and settle one.
 
     Args:
-        start: `(rows, K)` knots, which the first move may take as `Origin.LATEST`. The search
-            has room for `SURPLUS` more.
+        start: `(rows, K)` knots, from which the search descends first. It has room for `SURPLUS`
+            more.
         choose: Maps those records, `(rows, counts)`, to the count that each row wants.
 
     Returns:
-        The start, and the chosen placement after each move, which is the first axis.
+        The final descent. Its path begins with the start and the choice after each move.
     """
     rows, wanted = start.shape
     capacity = wanted + SURPLUS
     slots, counts = jnp.arange(capacity)[None], jnp.arange(capacity + 1)[None]
+    # The final descent is one more move, because a loop of its own would be compiled apart.
+    moves = [Move(0), *moves, Move(0, Origin.BEST)]
+    steps = [_STEPS_PER_MOVE] * (len(moves) - 1) + [final_steps]
 
-    def remove(knots: Array, count: Array, factors: Array) -> Array:
-        costs = (landscape.removal_costs(knots) + NEGLIGIBLE_RSS) * factors
-        cheapest = jnp.where(slots < count, costs, jnp.inf).argmin(axis=1, keepdims=True)
-        return jnp.where(slots < cheapest, knots, pad_axis(knots, -1, 1, axis=1))
+    def changed(knots: Array, change: Array, factors: Array) -> Array:
+        count = (knots < 1).sum(axis=1, keepdims=True)
+        costs, gains = landscape.change_scores(knots, change > 0)
+        costs = jnp.where(slots < count, (costs + NEGLIGIBLE_RSS) * factors, jnp.inf)
+        kept = slots < costs.argmin(axis=1, keepdims=True)
+        fewer = jnp.where(kept, knots, pad_axis(knots, -1, 1, axis=1))
 
-    def insert(knots: Array, count: Array, factors: Array) -> Array:
-        gains = landscape.insertion_gains(knots).reshape(rows, capacity, -1) * factors[..., None]
-        gains = jnp.where((slots <= count)[..., None], jnp.nan_to_num(gains), -1)
-        richest = gains.reshape(rows, -1).argmax(axis=1, keepdims=True)
-        return jnp.where(slots == count, lookup(trial_knots(knots), richest), knots)
-
-    def chosen(records: Placement) -> Placement:
-        return jax.tree.map(lambda a: a[jnp.arange(rows), choose(records)], records)
+        gains = jnp.nan_to_num(gains).reshape(rows, capacity, -1) * factors[..., None]
+        gains = jnp.where((slots <= count)[..., None], gains, -1).reshape(rows, -1)
+        new = lookup(trial_knots(knots), gains.argmax(axis=1, keepdims=True))
+        more = jnp.where(slots == count, new, knots)
+        return in_order(lax.select_n(change + 1, fewer, knots, more), slots < count + change)
 
     def advance(carry: tuple, move: tuple) -> tuple[tuple, tuple]:
-        (latest, best, records), (change, origin, factors) = carry, move
-        knots = lax.select_n(origin, latest, best, jnp.ones_like(best))
-        count = (knots < 1).sum(axis=1, keepdims=True)
-        changes = remove, lambda knots, *_: knots, insert
-        knots = lax.switch(change + 1, changes, knots, count, factors[None])
-        count = jnp.clip(count + change, 0, capacity)
-        knots = in_order(knots, slots < count)
-        end = Descent(landscape, gauss_newton(), knots).run(_STEPS_PER_MOVE)
+        (end, best, records), (change, origin, factors, limit) = carry, move
+        knots = lax.select_n(origin, end.best.knots, best, jnp.ones_like(best))
+        knots = changed(knots, change, factors[None])
+        end = settle(landscape, knots, max(steps), stop_after=limit)
         found = jax.tree.map(lambda a: a[:, None], end.best)
-        better = (counts == count) & (found.loss < records.loss - NEGLIGIBLE_RSS)
-        records = where_rows(better, found, records)
-        best = chosen(records)
-        return (end.best.knots, best.knots, records), (end.first, best)
+        better = counts == (knots < 1).sum(axis=1, keepdims=True)
+        records = where_rows(better & (found.loss < records.loss - NEGLIGIBLE_RSS), found, records)
+        chosen = jax.tree.map(lambda a: a[jnp.arange(rows), choose(records)], records)
+        return (end, chosen.knots, records), (jax.tree.map(lambda a: a[0], end.path), chosen)
 
-    changes, origins, temperatures = (np.array(column) for column in zip(*moves, strict=True))
+    changes, origins, temperatures = zip(*moves, strict=True)
     # NumPy keeps this generator's stream the same in every release.
     noise = np.random.RandomState(0).normal(size=(len(moves), capacity))
-    factors = np.exp(temperatures[:, None] * noise).astype(start.dtype)
+    factors = np.exp(np.array(temperatures)[:, None] * noise).astype(start.dtype)
+    schedule = np.array(changes, np.int32), np.array(origins, np.int32), factors, np.array(steps)
     knots = jnp.pad(start, ((0, 0), (0, SURPLUS)), constant_values=1)
     records = Placement.untried(jnp.repeat(jnp.ones_like(knots)[:, None], capacity + 1, axis=1))
-    schedule = changes.astype(np.int32), origins.astype(np.int32), factors
-    firsts, path = lax.scan(advance, (knots, knots, records), schedule)[1]
-    return jax.tree.map(lambda a: a[0], _trimmed(firsts, wanted)), _trimmed(path, wanted)
+    carry = Settled.untried(knots, max(steps)), knots, records
+    (end, _, _), (firsts, route) = lax.scan(advance, carry, schedule)
 
+    def trimmed(placement: Placement) -> Placement:
+        return placement._replace(knots=placement.knots[..., :wanted])
 
-def _trimmed(placement: Placement, count: int) -> Placement:
-    return placement._replace(knots=placement.knots[..., :count])
+    path = jax.tree.map(
+        lambda a, b, c: jnp.concatenate([a[:1], b[:-1], c[1 : final_steps + 1]]),
+        firsts,
+        route,
+        end.path,
+    )
+    return Settled(trimmed(end.best), end.converged, trimmed(path))

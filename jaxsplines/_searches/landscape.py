@@ -27,6 +27,8 @@ class Landscape(abc.ABC):
     """Functions of `(rows, K)` knots on the unit domain, for any K."""
 
     space: Space
+    resolution: float
+    """The relative precision of the results."""
     data: Standardised
     norm: Array
     """Of each series' centred y."""
@@ -34,18 +36,15 @@ class Landscape(abc.ABC):
     def slope(self, knots: Array) -> Slope:
         return self._apply(knot_changes.slope, knots)
 
-    def removal_costs(self, knots: Array) -> Array:
-        return self._apply(knot_changes.removal_costs, knots)
-
-    def insertion_gains(self, knots: Array) -> Array:
-        return self._apply(knot_changes.insertion_gains, knots)
+    def change_scores(self, knots: Array, inserting: Array) -> tuple[Array, Array]:
+        return self._apply(knot_changes.change_scores, knots, inserting[None])
 
     @abc.abstractmethod
     def row(self, index: Array) -> "Landscape":
         """The landscape of one row."""
 
     @abc.abstractmethod
-    def _apply(self, kernel: Callable[..., Any], knots: Array) -> Any: ...
+    def _apply(self, kernel: Callable[..., Any], knots: Array, *rest: Array) -> Any: ...
 
     def _space_of(self, knots: Array) -> Space:
         return dataclasses.replace(self.space, spans=knots.shape[-1] + 1)
@@ -58,10 +57,10 @@ class TileLandscape(Landscape):
         arrays = jax.tree.map(
             lambda a: a if len(a) == 1 else a[index][None], (self.data, self.norm)
         )
-        return TileLandscape(self.space, *arrays)
+        return TileLandscape(self.space, self.resolution, *arrays)
 
-    def _apply(self, kernel: Callable[..., Any], knots: Array) -> Any:
-        return kernel(self._space_of(knots), self.data, knots)
+    def _apply(self, kernel: Callable[..., Any], knots: Array, *rest: Array) -> Any:
+        return kernel(self._space_of(knots), self.data, knots, *rest)
 
 
 class BatchLandscape(Landscape):
@@ -69,8 +68,8 @@ class BatchLandscape(Landscape):
 
     @classmethod
     def of(cls, space: Space, points: Points, domain: Array) -> "BatchLandscape":
-        rank = domain.ndim - 1
-        return cls(space, *map_series(standardise, points, domain, rank=rank, dtype=domain.dtype))
+        arrays = map_series(standardise, points, domain, rank=domain.ndim - 1, dtype=domain.dtype)
+        return cls(space, float(jnp.finfo(domain.dtype).eps), *arrays)
 
     def slope(self, knots: Array) -> Slope:
         total = super().slope(knots)
@@ -79,7 +78,7 @@ class BatchLandscape(Landscape):
     def row(self, index: Array) -> Landscape:
         return self
 
-    def _apply(self, kernel: Callable[..., Any], knots: Array) -> Any:
+    def _apply(self, kernel: Callable[..., Any], knots: Array, *rest: Array) -> Any:
         space, rank = self._space_of(knots), self.norm.ndim
         squares = divide_or_zero(self.norm, self.norm.max()) ** 2
         shares = divide_or_zero(squares, squares.sum())
@@ -92,6 +91,7 @@ class BatchLandscape(Landscape):
             functools.partial(kernel, space),
             self.data,
             with_rank(knots[0], rank),
+            *(array.reshape((1,) * rank) for array in rest),
             rank=rank,
             dtype=knots.dtype,
             footprint=footprint(space, self.data.points),
