@@ -44,7 +44,15 @@ def summary_of(parameters, kind):
     return (fit(AT) ** 2).sum() + fit.rss + fit.interval(0.3)[1]
 
 
-@pytest.mark.parametrize("kind", [js.BSplineBasis, js.NaturalBasis])
+def periodic(knots):
+    return js.PeriodicBasis(knots[:2], 2, domain=(0.0, knots[2]))
+
+
+def natural_with_points_outside(knots):
+    return js.NaturalBasis(knots[1:2], domain=(knots[0], knots[2]))
+
+
+@pytest.mark.parametrize("kind", [js.BSplineBasis, natural_with_points_outside, periodic])
 def test_gradients_match_finite_differences(kind, dtype, rng):
     point = np.r_[X, Y, 1 + X, 0.2, 0.45, 0.8]
     direction = rng.normal(size=point.shape)
@@ -84,7 +92,7 @@ def test_the_cuda_program_has_no_callback_and_contracts_at_full_precision(shared
 
     y = jax.ShapeDtypeStruct((2000, 256), np.float32)
     x = jax.ShapeDtypeStruct((256,), np.float32) if shared else y
-    text = jax.jit(program).trace(x, y).lower(lowering_platforms=["cuda"]).as_text()
+    text = jax.jit(program).trace(x, y).lower(lowering_platforms=("cuda",)).as_text()
     contractions = re.findall(r"stablehlo\.(?:dot|conv[^e]).*", text)
     assert not re.search("callback|lapack|cusolver", text)
     assert bool(contractions) == shared

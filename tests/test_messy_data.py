@@ -51,7 +51,11 @@ def test_a_gap_is_bridged_smoothly(dtype):
         fit = js.fit(X[OUTER], Y[OUTER], js.BSplineBasis([0.35, 0.42, 0.5, 0.58, 0.65]))
     assert (fit.edf, fit.status) == (8, Status.RANK_DEFICIENT)
     assert_close(fit([0.1, 0.9]), [0.533664, -0.802734], DIGITS)
-    assert (np.diff(fit(np.linspace(0.4, 0.6, 20))) < 0).all()
+    # One B-spline lies wholly in the gap. No multiple of it makes the curve much smoother.
+    grid = np.linspace(0, 1, 2001)
+    bending, free = np.asarray(fit(grid, 2)), np.asarray(fit.basis(grid, 2))[:, 4]
+    least = bending - free * (free @ bending) / (free @ free)
+    assert bending @ bending < 1.1 * least @ least
     assert_close(fit.leverage.sum(), 8, 1e-3)
 
 

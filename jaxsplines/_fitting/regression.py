@@ -13,8 +13,12 @@ from jaxsplines._fitting.data import Data, map_over_design, prepare
 from jaxsplines._fitting.estimator import Estimator
 from jaxsplines._fitting.report import report
 from jaxsplines._fitting.result import Fit
-from jaxsplines._kernels.least_squares import Solution, least_squares, least_squares_tangent
+from jaxsplines._inputs.pytrees import pytree
+from jaxsplines._kernels.least_squares import Solution, least_squares
+from jaxsplines._kernels.residuals import Sums, sum_over_points
 from jaxsplines._kernels.screening import Points
+from jaxsplines._kernels.sensitivity import solution_tangent, sums_tangent
+from jaxsplines._kernels.series_map import without_zeros
 from jaxsplines._kernels.space import Space
 from jaxsplines._kernels.status import Status, has, merge
 from jaxsplines._splines.basis import Basis
@@ -67,7 +71,7 @@ def fit_prepared(
     status, edf, n_points, coefficients = _fit(
         space, data, basis, rounded_from, knot_counts is None
     )
-    return Fit(status, edf, n_points, coefficients, basis, Estimator(), data, knot_counts)
+    return Fit(status, edf, n_points, coefficients, basis, LeastSquares(), data, knot_counts)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 4))
@@ -90,11 +94,35 @@ def solve(space: Space, points: Points, breaks: Array) -> Solution:
     return map_over_design(kernel, space, points, breaks)
 
 
-@solve.defjvp
+@functools.partial(solve.defjvp, symbolic_zeros=True)
 def _solve_jvp(
     space: Space, primals: tuple[Points, Array], tangents: tuple[Points, Array]
 ) -> tuple[Solution, Solution]:
     solution = solve(space, *primals)
-    change = map_over_design(least_squares_tangent, space, *primals, solution, *tangents)
+    changes = without_zeros(tangents)
+    change = map_over_design(solution_tangent, space, *primals, solution, *changes)
     constant = jax.tree.map(lambda a: np.zeros(a.shape, jax.dtypes.float0), solution)
     return solution, constant._replace(coefficients=change)
+
+
+@pytree
+class LeastSquares(Estimator):
+    """The RSS is stationary in the coefficients, so its gradient needs no second solve."""
+
+    def sums(self, fit: Fit) -> Sums:
+        arrays = (fit._points, fit._breaks, fit._coefficients, fit._failed)
+        return _sums_at_optimum(fit._basis._space, *arrays)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _sums_at_optimum(
+    space: Space, points: Points, breaks: Array, coefficients: Array, failed: Array
+) -> Sums:
+    return map_over_design(sum_over_points, space, points, breaks, coefficients, failed)
+
+
+@functools.partial(_sums_at_optimum.defjvp, symbolic_zeros=True)
+def _sums_jvp(space: Space, primals: tuple, tangents: tuple) -> tuple[Sums, Sums]:
+    # The coefficients are fixed for this derivative, but not for a derivative of it.
+    change = map_over_design(sums_tangent, space, *primals, *without_zeros(tangents[:2]))
+    return _sums_at_optimum(space, *primals), change

@@ -73,8 +73,10 @@ def local_values(
     return columns, _cox_de_boor(window, jnp.broadcast_to(x, (degree, *x.shape)), derivative)[0]
 
 
-def bezier_extraction(window: Array) -> Array:
+def bezier_extraction(window: Array, frame: Array | None = None) -> Array:
     """The B-splines of a span in terms of `u**j * (1 - u)**(degree - j)`.
+
+    u runs from 0 to 1 across the span of the window `frame`, which is `window` by default.
 
     Returns:
         `(degree + 1, degree + 1, ...)`: B-spline by power j. No entry is negative.
@@ -83,7 +85,8 @@ def bezier_extraction(window: Array) -> Array:
     power = np.arange(degree + 1).reshape(-1, *[1] * (window.ndim - 1))
     # The blossom at j right ends and degree - j left ends.
     levels = np.arange(degree).reshape(-1, *[1] * window.ndim)
-    right, left = window[degree : degree + 1, None], window[degree - 1 : degree, None]
+    frame = window if frame is None else frame
+    right, left = frame[degree : degree + 1, None], frame[degree - 1 : degree, None]
     ends = jnp.where(levels < power[None], right, left)
     binomials = np.vectorize(math.comb)(degree, power).astype(window.dtype)
     return _cox_de_boor(window[:, None], ends)[0] * binomials[None]

@@ -61,16 +61,26 @@ class Design:
         """The Bernstein terms at the points."""
         return [self._term(self.u, np.asarray(j)) for j in range(self.space.degree + 1)]
 
+    def local(self, unknowns: Array) -> Array:
+        """`(degree + 1, spans, series)`: the unknowns that act on each span."""
+        return unknowns[self.space.columns.T]
+
+    def polynomials(self, unknowns: Array) -> Array:
+        """`(degree + 1, spans, series)`: what multiplies each span's terms in `B c`."""
+        return times(self.extraction.swapaxes(0, 1), self.local(unknowns))
+
+    def gathered(self, sums: Array) -> Array:
+        """The transpose of `polynomials`: `B' v`, from each span's sums of v times a term."""
+        return add_up_vector(times(self.extraction, sums), self.space.columns, self.space.size)
+
     def values(self, unknowns: Array) -> Array:
         """`B c`: the spline at the points."""
-        local = unknowns[self.space.columns.T]
-        tables = mix(self.extraction.swapaxes(0, 1), local[:, None])[:, 0].mT
-        products = map(jnp.multiply, self.at_points(tables), self.terms())
+        products = map(jnp.multiply, self.at_points(self.polynomials(unknowns).mT), self.terms())
         return functools.reduce(jnp.add, products)
 
     def project(self, values: Array) -> Array:
         """`B' v`."""
-        return self._vector(jnp.stack([self.by_span(values * term).T for term in self.terms()]))
+        return self.gathered(jnp.stack([self.by_span(values * term).T for term in self.terms()]))
 
     def moments(self, weights: Array, values: Array) -> tuple[Array, Array]:
         """Each span's sums of `weights` times two terms, and of `values` times one.
@@ -90,14 +100,17 @@ class Design:
         lane = np.array([[pairs.index(canonical(i, j)) for j in powers] for i in powers])
         return sums[lane], sums[len(pairs) : len(pairs) + len(powers)]
 
+    def gram(self, products: Array) -> Array:
+        """`B'WB`, from the first of the `moments`."""
+        blocks = mix(self.extraction, mix(self.extraction, products).swapaxes(0, 1))
+        space = self.space
+        band = add_up_band(blocks, space.columns, space.size, space.width)
+        return pin_idle(space, self.breaks, band)
+
     def normal_equations(self, weights: Array, values: Array) -> tuple[Array, Array]:
         """`B'WB` and `B' v`, in one pass over the points."""
         products, loads = self.moments(weights, values)
-        mixed = mix(self.extraction, products)
-        blocks = mix(self.extraction, mixed.swapaxes(0, 1))
-        space = self.space
-        gram = add_up_band(blocks, space.columns, space.size, space.width)
-        return pin_idle(space, self.breaks, gram), self._vector(loads)
+        return self.gram(products), self.gathered(loads)
 
     def _slots(self, span: Array, series: int) -> Array:
         """Spans numbered through the tile, as XLA's fastest gathers and scatters want."""
@@ -112,10 +125,6 @@ class Design:
             mode="promise_in_bounds",
         )
         return sums.reshape(series, -1, *lanes)
-
-    def _vector(self, sums: Array) -> Array:
-        blocks = mix(self.extraction, sums[: self.space.degree + 1, None])[:, 0]
-        return add_up_vector(blocks, self.space.columns, self.space.size)
 
     def _term(self, u: Array, power: np.ndarray) -> Array:
         """The Bernstein term of each `power`; a power of -1 stands for the constant 1."""
@@ -156,7 +165,7 @@ class SharedDesign:
         self.space, self.breaks = space, breaks
         design = Design(space, breaks, x)
         span, terms = design.span[0], jnp.concatenate(design.terms())
-        local = mix(design.extraction[..., 0][:, :, span], terms[:, None])[:, 0]
+        local = times(design.extraction[..., 0][:, :, span], terms)
         columns = jnp.asarray(space.columns.T)[:, span]
         hits = columns[:, None] == np.arange(space.size, dtype=np.int32)[None, :, None]
         self.transpose = add_rows(jnp.where(hits, local[:, None], 0))
@@ -212,6 +221,11 @@ def mix(matrix: Array, other: Array) -> Array:
     """A matrix product over the first two axes, elementwise over the rest."""
     products = (matrix[:, j, None] * other[None, j] for j in range(len(other)))
     return functools.reduce(jnp.add, products)
+
+
+def times(matrix: Array, vector: Array) -> Array:
+    """`mix` for a vector."""
+    return mix(matrix, vector[:, None])[:, 0]
 
 
 def _sum_over_chunks(function: Callable[..., Array], *points: Array) -> Array:

@@ -3,14 +3,16 @@
 All arrays have the same number of leading batch axes, which broadcast.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._kernels.arithmetic import divide_or_zero, einsum, lookup, materialise
+from jaxsplines._kernels.arithmetic import add_rows, divide_or_zero, einsum, lookup, materialise
 from jaxsplines._kernels.bspline import (
+    bezier_extraction,
     domain_breaks,
     local_values,
     sliding_windows,
@@ -20,6 +22,8 @@ from jaxsplines._kernels.spans import find_span
 from jaxsplines._kernels.tails import Tails, extrapolate, onto_domain
 
 _MOST_DENSE_COLUMNS = 128
+# Powers of x lose up to 2.4**degree to cancellation, which Bernstein terms do not.
+_HIGHEST_HORNER_DEGREE = 5
 
 
 class SpanPolynomials(NamedTuple):
@@ -35,15 +39,10 @@ def span_polynomials(
 ) -> SpanPolynomials:
     """Expand each span `about` a fraction of its width; the middle is best conditioned."""
     breaks = lax.stop_gradient(domain_breaks(knot_vector, degree))
-    spans = breaks.shape[-1] - 1
     width = breaks[..., 1:] - breaks[..., :-1]
     centre, radius = breaks[..., :-1] + about * width, (1 - about) * width
-    knots, coefficients, middle, step = (
-        jnp.moveaxis(a, -1, 0) for a in (knot_vector, coefficients, centre, radius)
-    )
-    window = sliding_windows(knots[1:], 2 * degree, spans)
-    local = sliding_windows(coefficients, degree + 1, spans)
-    powers = taylor_coefficients(window, local, middle, step)
+    middle, step = (jnp.moveaxis(a, -1, 0) for a in (centre, radius))
+    powers = taylor_coefficients(*_span_windows(knot_vector, coefficients, degree), middle, step)
     return SpanPolynomials([jnp.moveaxis(power, 0, -1) for power in powers], centre, radius)
 
 
@@ -62,7 +61,8 @@ def evaluate(
     def inside(x: Array, order: int) -> Array:
         shared = math.prod(x.shape[:-1]) == math.prod(knot_vector.shape[:-1]) == 1
         dense = shared and coefficients.shape[-1] <= min(_MOST_DENSE_COLUMNS, series)
-        method = _by_matrix_product if dense else _by_horner
+        by_span = _by_horner if degree <= _HIGHEST_HORNER_DEGREE else _by_bernstein
+        method = _by_matrix_product if dense else by_span
         return method(knot_vector, coefficients, degree, x, order)
 
     values = extrapolate(inside, domain_of(knot_vector, degree), tails, x, derivative)
@@ -124,6 +124,34 @@ def _by_horner(
     for power in reversed(powers[:-1]):
         values = values * t + lookup(power, span)
     return values
+
+
+def _by_bernstein(
+    knot_vector: Array, coefficients: Array, degree: int, x: Array, derivative: int
+) -> Array:
+    breaks = domain_breaks(knot_vector, degree)
+    window, local = _span_windows(knot_vector, coefficients, degree)
+    mixed = add_rows(bezier_extraction(window) * (local - local[:1])[:, None])
+    level, terms = jnp.moveaxis(local[0], 0, -1), list(jnp.moveaxis(mixed, 1, -1))
+    rate = divide_or_zero(1, jnp.diff(breaks))
+    for _ in range(derivative):
+        pairs = enumerate(itertools.pairwise(terms))
+        terms = [((j + 1) * b - (len(terms) - 1 - j) * a) * rate for j, (a, b) in pairs]
+        level, terms = 0 * level, terms or [0 * level]
+    level, terms, rate, breaks = materialise((level, terms, rate, breaks))
+    span = find_span(breaks, x)
+    u = (x - lookup(breaks, span)) * lookup(rate, span)
+    values = lookup(terms[0], span)
+    for power, term in enumerate(terms[1:], 1):
+        values = values * (1 - u) + lookup(term, span) * u**power
+    return values + lookup(level, span)
+
+
+def _span_windows(knot_vector: Array, coefficients: Array, degree: int) -> tuple[Array, Array]:
+    """The `(2 * degree, spans, ...)` knots and `(degree + 1, spans, ...)` coefficients of spans."""
+    spans = coefficients.shape[-1] - degree
+    window = sliding_windows(jnp.moveaxis(knot_vector, -1, 0)[1:], 2 * degree, spans)
+    return window, sliding_windows(jnp.moveaxis(coefficients, -1, 0), degree + 1, spans)
 
 
 def _by_matrix_product(

@@ -19,13 +19,12 @@ from jaxsplines._kernels.arithmetic import einsum
 from jaxsplines._kernels.bridge import bridge_penalty, bridge_strength
 from jaxsplines._kernels.design import Design, SharedDesign, make_design, suits_shared_design
 from jaxsplines._kernels.screening import Points, screen
-from jaxsplines._kernels.series_map import derivative_on_tile
 from jaxsplines._kernels.space import Space
 from jaxsplines._kernels.status import Status, flag
 
 # A Gram matrix is accurate to about 1e-15, so beyond this it may well be singular.
 _SINGULAR_CONDITION = 1e12
-_BRIDGE_STRENGTH = 1e-12
+BRIDGE_STRENGTH = 1e-12
 _REFINEMENTS = 4
 _GROUP = 16
 
@@ -67,38 +66,6 @@ def least_squares(space: Space, points: Points, breaks: Array, *, dtype: DTypeLi
     else:
         solution = in_general()
     return solution._replace(rank=solution.rank - space.idle(breaks).sum(axis=0))
-
-
-def least_squares_tangent(
-    space: Space,
-    points: Points,
-    breaks: Array,
-    solution: Solution,
-    point_changes: Points,
-    break_changes: Array,
-) -> Array:
-    """The change in the coefficients, by differentiating the normal equations."""
-    failed = solution.status & Status.FAILED.value != 0
-    level = lax.stop_gradient(solution.coefficients.mean(axis=1))
-    unknowns = space.unknowns(solution.coefficients.T - level[None])
-    safe = points.made_safe(level, failed, breaks)
-    design = make_design(space, breaks, safe.x, len(level))
-    gram, _ = design.normal_equations(safe.weights, safe.y)
-    strength = bridge_strength(gram, solution.bridged, _BRIDGE_STRENGTH)
-    factor = banded.factorise(banded.add(gram, strength * bridge_penalty(space, breaks)))
-
-    def score(x: Array, y: Array, weights: Array, breaks: Array) -> Array:
-        safe = Points(x, y, weights).made_safe(level, failed, breaks)
-        design = make_design(space, breaks, safe.x, len(level))
-        bending = banded.multiply(bridge_penalty(space, breaks), unknowns)
-        return _score(design, safe, unknowns) - strength[0] * bending
-
-    pull = derivative_on_tile(score, (*points, breaks), (*point_changes, break_changes))
-    return derivative_on_tile(
-        lambda unknowns, breaks: space.bspline_coefficients(unknowns.T, breaks).T,
-        (unknowns.T, breaks),
-        (banded.solve(factor, pull).T, break_changes),
-    )
 
 
 def _complete_grid(
@@ -162,7 +129,7 @@ def _solve_each(space: Space, points: Points, breaks: Array, limits: _Limits) ->
     return Solution(coefficients.T, rank, screening.n_points, status, bridged)
 
 
-def _score(design: Design | SharedDesign, points: Points, unknowns: Array) -> Array:
+def score(design: Design | SharedDesign, points: Points, unknowns: Array) -> Array:
     """`B'W r`, which is zero at the solution."""
     return design.project(points.weights * (points.y - design.values(unknowns)))
 
@@ -179,13 +146,13 @@ def _refine(
     """Solve by iterative refinement; returns the unknowns, the rank and the flags."""
     points = points.made_safe(level, jnp.zeros_like(bridged), breaks)
     design = make_design(space, breaks, points.x, len(bridged))
-    penalty = bridge_strength(gram, bridged, _BRIDGE_STRENGTH) * bridge_penalty(space, breaks)
+    penalty = bridge_strength(gram, bridged, BRIDGE_STRENGTH) * bridge_penalty(space, breaks)
     factor = banded.factorise(banded.add(gram, penalty))
 
     def step(index: Array, unknowns: Array) -> Array:
         # The last step leaves the penalty out, which squares the bias that it causes.
         bending = jnp.where(index < _REFINEMENTS - 1, banded.multiply(penalty, unknowns), 0)
-        return unknowns + banded.solve(factor, _score(design, points, unknowns) - bending)
+        return unknowns + banded.solve(factor, score(design, points, unknowns) - bending)
 
     unknowns = lax.fori_loop(0, _REFINEMENTS, step, jnp.zeros_like(gram[:, 0]))
     # trace((G + P)^-1 P) counts the directions that only the penalty determines.

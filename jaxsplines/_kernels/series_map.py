@@ -16,6 +16,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
@@ -68,11 +69,22 @@ def map_series(
 
 
 def derivative_on_tile(
-    function: Callable[..., Any], primals: Sequence[Array], tangents: Sequence[Array]
+    function: Callable[..., Any], primals: Sequence[Array], tangents: Sequence[Array | None]
 ) -> Any:
-    """`jax.jvp`'s tangent, where series may share a primal but not its tangent."""
-    primals, tangents = zip(*map(jnp.broadcast_arrays, primals, tangents), strict=True)
-    return jax.jvp(function, primals, tangents)[1]
+    """`jax.jvp`'s tangent, where series may share a primal but not its tangent.
+
+    A tangent of None holds its primal fixed, at no cost.
+    """
+    perturbed = [tangent is not None for tangent in tangents]
+    (moving, fixed), (directions, _) = _split(primals, perturbed), _split(tangents, perturbed)
+    pairs = list(map(jnp.broadcast_arrays, moving, directions))
+    moving, directions = ([pair[i] for pair in pairs] for i in (0, 1))
+    return jax.jvp(_with_holes(function, fixed, perturbed), moving, directions)[1]
+
+
+def without_zeros(tangents: Any) -> Any:
+    """The tangents of a `custom_jvp` rule, with None in place of symbolic zeros."""
+    return jax.tree.map(lambda t: None if isinstance(t, SymbolicZero) else t, tangents)
 
 
 def _convert(array: Array, float_dtype: DTypeLike) -> Array:

@@ -8,6 +8,7 @@ periodic one is numbered from both ends alternately, which turns a cycle into a 
 import dataclasses
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -95,7 +96,20 @@ class Space:
             `(degree + 1, degree + 1, spans, series)`: unknown by power.
         """
         window = self.windows(breaks)
-        rows = bezier_extraction(window)
+        return self._extraction(window, window)
+
+    def extraction_slopes(self, breaks: Array) -> Array:
+        """The derivative of `extraction` in each knot of `windows`, for terms that stay put."""
+        window = self.windows(breaks)
+
+        def along(direction: Array) -> Array:
+            direction = jnp.broadcast_to(direction[:, None, None], window.shape)
+            return jax.jvp(lambda moved: self._extraction(moved, window), [window], [direction])[1]
+
+        return jax.vmap(along)(jnp.eye(len(window), dtype=window.dtype))
+
+    def _extraction(self, window: Array, frame: Array) -> Array:
+        rows = bezier_extraction(window, frame)
         if self.ends != "natural":
             return rows
         at_left, at_right, ratio = _natural_ends(window)

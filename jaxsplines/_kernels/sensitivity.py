@@ -1,0 +1,131 @@
+"""How least-squares fits change with their data and knots, from the normal equations.
+
+Moving a knot only changes the polynomial that each span holds. So its effect follows from the
+spans' moments, and a gradient with respect to the knots needs no further pass over the points.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsplines._kernels import banded
+from jaxsplines._kernels.arithmetic import add_rows, materialise
+from jaxsplines._kernels.bridge import bridge_penalty, bridge_strength
+from jaxsplines._kernels.design import Design, make_design, times
+from jaxsplines._kernels.least_squares import BRIDGE_STRENGTH, Solution, score
+from jaxsplines._kernels.residuals import Sums, sum_over_points
+from jaxsplines._kernels.screening import Points
+from jaxsplines._kernels.series_map import derivative_on_tile
+from jaxsplines._kernels.space import Space
+from jaxsplines._kernels.status import Status, has
+
+T = TypeVar("T")
+
+
+def solution_tangent(
+    space: Space,
+    points: Points,
+    breaks: Array,
+    solution: Solution,
+    point_changes: Points,
+    break_changes: Array | None,
+) -> Array:
+    """The change in the coefficients. Changes that are zero may be None."""
+    failed = has(solution.status, Status.FAILED)
+    level, unknowns = _centred(space, solution.coefficients)
+    x, y, weights = points.made_safe(level, failed, breaks)
+
+    def pull_of_points(points: Points, breaks: Array) -> Array:
+        safe = points.made_safe(level, failed, breaks)
+        return score(make_design(space, breaks, safe.x, len(level)), safe, unknowns)
+
+    def bending(breaks: Array) -> Array:
+        return banded.multiply(bridge_penalty(space, breaks), unknowns)
+
+    pull = _through_points(space, pull_of_points, points, breaks, point_changes, break_changes)
+    if break_changes is not None and _moments_suffice(space):
+        design = Design(space, breaks, x)
+        products, loads = design.moments(weights, weights * y)
+        gram = design.gram(products)
+        misfit = loads - times(products, design.polynomials(unknowns))
+
+        def pull_of_knot(slope: Array) -> Array:
+            moved = times(slope.swapaxes(0, 1), design.local(unknowns))
+            return times(slope, misfit) - times(design.extraction, times(products, moved))
+
+        rates = jax.vmap(pull_of_knot, out_axes=1)(space.extraction_slopes(breaks))
+        blocks = times(materialise(rates), space.windows(break_changes))
+        pull += banded.add_up_vector(blocks, space.columns, space.size)
+    else:
+        gram, _ = make_design(space, breaks, x, len(level)).normal_equations(weights, y)
+
+    strength = bridge_strength(gram, solution.bridged, BRIDGE_STRENGTH)
+    if break_changes is not None:
+        pull -= strength[0] * derivative_on_tile(bending, [breaks], [break_changes])
+    factor = banded.factorise(banded.add(gram, strength * bridge_penalty(space, breaks)))
+    return derivative_on_tile(
+        lambda unknowns, breaks: space.bspline_coefficients(unknowns.T, breaks).T,
+        (unknowns.T, breaks),
+        (banded.solve(factor, pull).T, break_changes),
+    )
+
+
+def sums_tangent(
+    space: Space,
+    points: Points,
+    breaks: Array,
+    coefficients: Array,
+    failed: Array,
+    point_changes: Points,
+    break_changes: Array | None,
+) -> Sums:
+    """The change in the sums while the solver's unknowns stay as they are."""
+
+    def sums(points: Points, breaks: Array) -> Sums:
+        return sum_over_points(space, points, breaks, coefficients, failed)
+
+    change = _through_points(space, sums, points, breaks, point_changes, break_changes)
+    if break_changes is None or not _moments_suffice(space):
+        return change
+    level, unknowns = _centred(space, coefficients)
+    x, y, weights = points.made_safe(level, failed, breaks)
+    design = Design(space, breaks, x)
+    products, loads = design.moments(weights, weights * y)
+    misfit = loads - times(products, design.polynomials(unknowns))
+    pulls = jax.vmap(times, (0, None), 1)(space.extraction_slopes(breaks), misfit)
+    rates = -2 * add_rows(pulls * design.local(unknowns)[:, None])
+    by_knots = (rates * space.windows(break_changes)).sum(axis=(0, 1))
+    return change._replace(residual_squares=change.residual_squares + by_knots)
+
+
+def _moments_suffice(space: Space) -> bool:
+    """A change of period also moves the points, as they wrap. Steps have no windows."""
+    return space.ends != "periodic" and space.degree > 0
+
+
+def _through_points(
+    space: Space,
+    function: Callable[[Points, Array], T],
+    points: Points,
+    breaks: Array,
+    point_changes: Points,
+    break_changes: Array | None,
+) -> T:
+    """The part of a change in `function(points, breaks)` that the moments do not give."""
+    changes = (*point_changes, None if _moments_suffice(space) else break_changes)
+    if all(change is None for change in changes):
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, points, breaks))
+    return derivative_on_tile(
+        lambda x, y, weights, breaks: function(Points(x, y, weights), breaks),
+        (*points, breaks),
+        changes,
+    )
+
+
+def _centred(space: Space, coefficients: Array) -> tuple[Array, Array]:
+    """Each series' level, and its unknowns without it."""
+    level = lax.stop_gradient(coefficients.mean(axis=1))
+    return level, space.unknowns(coefficients.T - level[None])
