@@ -7,11 +7,14 @@ from jaxsplines._fitting.result import Fit
 from jaxsplines._fitting.smoothing import smooth
 from jaxsplines._kernels.status import Status
 from jaxsplines._searches.adaptive import fit_adaptive
+from jaxsplines._searches.additive import fit_additive
+from jaxsplines._searches.additive_result import AdditiveFit, Term
 from jaxsplines._searches.free_knots import fit_free_knots
 from jaxsplines._searches.gauss_newton import gauss_newton
 from jaxsplines._searches.knot_loss import knot_loss
 from jaxsplines._searches.ordered_knots import ordered_knots, unconstrained_knots
 from jaxsplines._searches.selection import Selection, select
+from jaxsplines._searches.terms import Factor, Linear, Penalized
 from jaxsplines._splines.basis import Basis, LocalDesign
 from jaxsplines._splines.bsplines import BSplineBasis, PeriodicBasis
 from jaxsplines._splines.natural import NaturalBasis
@@ -22,21 +25,27 @@ from jaxsplines._splines.truncated_power import TruncatedPowerBasis
 __version__ = "0.1.0"
 
 __all__ = [
+    "AdditiveFit",
     "BSplineBasis",
     "Basis",
+    "Factor",
     "Fit",
     "FitWarning",
+    "Linear",
     "LocalDesign",
     "NaturalBasis",
+    "Penalized",
     "PeriodicBasis",
     "Pieces",
     "Selection",
     "Spline",
     "Status",
+    "Term",
     "TruncatedPowerBasis",
     "bs",
     "fit",
     "fit_adaptive",
+    "fit_additive",
     "fit_free_knots",
     "gauss_newton",
     "interpolate",

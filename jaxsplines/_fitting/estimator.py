@@ -13,9 +13,10 @@ import numpy as np
 from jax import Array
 
 from jaxsplines._fitting.data import map_over_design
-from jaxsplines._fitting.statistics import Statistics, gaussian_statistics
+from jaxsplines._fitting.statistics import Statistics, leverage, statistics_of
 from jaxsplines._inputs.arrays import is_traced, with_rank
 from jaxsplines._inputs.pytrees import pytree
+from jaxsplines._kernels.families import LikelihoodSums
 from jaxsplines._kernels.residuals import Sums, sum_over_points
 from jaxsplines._kernels.series_map import map_series
 from jaxsplines._kernels.status import Status, has
@@ -23,9 +24,6 @@ from jaxsplines._kernels.variance import coefficient_covariance, gram_root, vari
 
 if TYPE_CHECKING:
     from jaxsplines._fitting.result import Fit
-
-# The bridge over a gap takes up to this much from a leverage of 1.
-_BRIDGE_SHARE = 2e-4
 
 
 class Posterior(abc.ABC):
@@ -73,6 +71,8 @@ class BandPosterior(Posterior):
 class Estimator:
     """Least squares in a fixed basis. The methods from `sums` on run under `jit`, with the data."""
 
+    family = "gaussian"
+
     def lam(self, fit: "Fit") -> Any:
         """The weight of the penalty in the caller's units: NumPy float64, unless traced."""
         return jnp.zeros_like(fit.edf) if is_traced(fit.edf) else np.zeros(fit.batch_shape)
@@ -87,9 +87,9 @@ class Estimator:
 
     def statistics(self, fit: "Fit") -> Statistics:
         """The scalar statistics."""
-        return gaussian_statistics(fit._sums, fit.n_points, fit.edf)
+        return statistics_of(fit._sums, fit.n_points, fit.edf)
 
-    def sums(self, fit: "Fit") -> Sums:
+    def sums(self, fit: "Fit") -> Sums | LikelihoodSums:
         """The sums from which the scalar statistics follow."""
         return self._over_points(sum_over_points, fit, fit._coefficients, fit._failed)
 
@@ -102,10 +102,7 @@ class Estimator:
         """The diagonal of the hat matrix, `(..., n)`; 0 at absent points."""
         points = fit._points
         variance = fit._posterior.variance(fit, jnp.where(jnp.isinf(points.x), 0, points.x), 0)
-        counted = points.present & ~fit._failed[..., None]
-        leverage = jnp.where(counted, points.weights, 0) * jnp.where(counted, variance, 0)
-        bridged = has(fit.status, Status.RANK_DEFICIENT)[..., None]
-        return jnp.where(bridged & (leverage > 1 - _BRIDGE_SHARE), 1, leverage)
+        return leverage(jnp.where(points.present, points.weights, 0), variance, fit.status)
 
     def _over_points(self, kernel: Any, fit: "Fit", *arrays: Any) -> Any:
         return map_over_design(kernel, fit._basis._space, fit._points, fit._breaks, *arrays)

@@ -11,7 +11,9 @@ from jax import Array
 
 from jaxsplines._fitting.data import Data, map_over_design, prepare
 from jaxsplines._fitting.estimator import Estimator
+from jaxsplines._fitting.generalised import fit_family, with_offset
 from jaxsplines._fitting.report import report
+from jaxsplines._fitting.response import as_response
 from jaxsplines._fitting.result import Fit
 from jaxsplines._inputs.pytrees import pytree
 from jaxsplines._kernels.least_squares import Solution, least_squares
@@ -24,7 +26,15 @@ from jaxsplines._kernels.status import Status, has, merge
 from jaxsplines._splines.basis import Basis
 
 
-def fit(x: Any, y: Any, basis: Basis, *, weights: Any = None) -> Fit:
+def fit(
+    x: Any,
+    y: Any,
+    basis: Basis,
+    *,
+    weights: Any = None,
+    family: str = "gaussian",
+    offset: Any = None,
+) -> Fit:
     """For each series, the spline f in `basis` that minimises `sum(w * (y - f(x))**2)`.
 
     Points may be unsorted and tied. A point with NaN, a mask or a zero weight is absent.
@@ -35,6 +45,9 @@ def fit(x: Any, y: Any, basis: Basis, *, weights: Any = None) -> Fit:
         y: `(..., n)`. The leading axes of all arguments index series, and broadcast.
         basis: The spline space. It is placed on x if its knots or domain are open.
         weights: `(n,)` or `(..., n)`. These are the squares of SciPy's `w`.
+        family: `"gaussian"`, or else minimise the deviance of `"poisson"` counts, with f their
+            logarithm, or of `"binomial"` shares of `weights` trials, with f their logit.
+        offset: `(n,)` or `(..., n)`: added to f, such as the logarithm of an exposure.
 
     Raises:
         ValueError: In an eager call, if no series could be fitted. If only some could
@@ -47,10 +60,14 @@ def fit(x: Any, y: Any, basis: Basis, *, weights: Any = None) -> Fit:
         >>> lines([0.5, 2.0]).round(3).tolist()
         [[0.5, 2.0], [3.5, 2.0]]
     """
+    y, offset = as_response(y, family, offset)
     data, placed, rounded_from = prepare(x, y, weights, basis)
-    result = fit_prepared(data, placed, rounded_from, points_outside=basis._domain is not None)
+    if family == "gaussian":
+        result = fit_prepared(data, placed, rounded_from, points_outside=basis._domain is not None)
+    else:
+        result = fit_family(data, placed, rounded_from, family, offset)
     report(result.status)
-    return result
+    return with_offset(result, offset)
 
 
 def fit_prepared(

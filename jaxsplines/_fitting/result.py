@@ -8,23 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsplines._fitting import statistics
+from jaxsplines._fitting import response, statistics
+from jaxsplines._fitting.base_fit import BaseFit
 from jaxsplines._fitting.data import Data
 from jaxsplines._fitting.estimator import Estimator, Posterior
-from jaxsplines._fitting.intervals import critical_value, tube_of
+from jaxsplines._fitting.intervals import checked_kind, critical_value, tube_of
 from jaxsplines._fitting.summary import summarise
-from jaxsplines._inputs.arrays import is_traced, one_of, whole_number, with_rank
+from jaxsplines._inputs.arrays import is_traced, whole_number, with_rank
 from jaxsplines._inputs.pytrees import (
     pytree,
     remembered,
     replace,
-    select_series,
     without_shared_axes,
 )
+from jaxsplines._kernels.families import LikelihoodSums
 from jaxsplines._kernels.residuals import Sums
 from jaxsplines._kernels.screening import Points
 from jaxsplines._kernels.sharding import with_inferred_sharding
-from jaxsplines._kernels.status import Status, has
 from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.query import as_query
 from jaxsplines._splines.spline import Spline
@@ -33,13 +33,13 @@ from jaxsplines._splines.spline import Spline
 class _Kept(NamedTuple):
     """What a compact fit keeps in place of its data."""
 
-    sums: Sums
+    sums: Sums | LikelihoodSums
     loocv: Array
     posterior: Posterior
 
 
 @pytree
-class Fit:
+class Fit(BaseFit):
     """Fitted splines and their statistics, one for each series of a batch.
 
     Statistics have the batch's shape and are NaN where a series failed. They are computed
@@ -60,21 +60,27 @@ class Fit:
     _knot_counts: Array | None = None
     """Where series differ in their number of knots; the spare ones lie on the right end."""
     _kept: _Kept | None = None
+    _offset: Array | None = None
+    """Added to the spline at the data. A Gaussian fit's y has had it taken off."""
 
-    def __call__(self, x: Any, derivative: int = 0) -> Array:
-        """The curve or a derivative at `(m,)` or `(..., m)` points, as `(..., m)`."""
+    def __call__(self, x: Any, derivative: int = 0, *, offset: Any = None) -> Array:
+        """The curve or a derivative at `(m,)` or `(..., m)` points, as `(..., m)`.
+
+        It is on y's scale: a probability or an expected count for those families, once
+        `offset` has been added to the spline.
+        """
         offsets, scalar = self._query(x)
-        return self._at(offsets, whole_number(derivative, "derivative"), scalar)
+        derivative = whole_number(derivative, "derivative")
+        if self.family == "gaussian" and offset is None:
+            return self._at(offsets, derivative, scalar)
+        link, *slopes = (self._at(offsets, order) for order in range(derivative + 1))
+        values = response.expected(self.family, response.shifted(link, offset), *slopes)
+        return values[..., 0] if scalar and values.shape[-1] == 1 else values
 
     @property
-    def batch_shape(self) -> tuple[int, ...]:
-        """The shape of the leading axes, which index series."""
-        return self.status.shape
-
-    @property
-    def ok(self) -> Array:
-        """True for the series that have no flag."""
-        return self.status == 0
+    def family(self) -> str:
+        """The distribution of y: `"gaussian"`, `"binomial"` or `"poisson"`."""
+        return self._estimator.family
 
     @property
     def basis(self) -> Basis:
@@ -103,7 +109,7 @@ class Fit:
 
     @remembered
     def spline(self) -> Spline:
-        """The fitted curves."""
+        """The fitted curves, on the link scale."""
         return self._curve._spline()
 
     @property
@@ -114,47 +120,15 @@ class Fit:
     @property
     def fitted(self) -> Array:
         """The curve at the data's x, `(..., n)`, in the caller's order, gaps in y included."""
-        return self._at(self._require_data("fitted values").x)
+        self._require_data("fitted values")
+        return response.expected(self.family, self._link)
 
     @property
     def residuals(self) -> Array:
         """`y - fitted`, unweighted; NaN where x or y is missing."""
-        return statistics.difference(self._require_data("residuals").y, self.fitted)
-
-    @property
-    def rss(self) -> Array:
-        """The weighted residual sum of squares, `sum(w * r**2)`."""
-        return self._statistics.rss
-
-    @property
-    def deviance(self) -> Array:
-        """The deviance, which for Gaussian errors is `rss`."""
-        return self.rss
-
-    @property
-    def sigma(self) -> Array:
-        """The noise level at weight 1, `sqrt(rss / (n - edf))`; NaN if `edf` is n."""
-        return self._statistics.sigma
-
-    @property
-    def gcv(self) -> Array:
-        """Generalised cross-validation, `n * rss / (n - edf)**2`; NaN if `edf` is n."""
-        return self._statistics.gcv
-
-    @property
-    def aic(self) -> Array:
-        """Akaike's criterion as R defines it, with sigma counted as a parameter."""
-        return self._statistics.aic
-
-    @property
-    def bic(self) -> Array:
-        """The Bayesian information criterion as R defines it."""
-        return self._statistics.bic
-
-    @property
-    def r_squared(self) -> Array:
-        """The share of y's weighted variance that the curve explains; 1 for constant y."""
-        return self._statistics.r_squared
+        data = self._require_data("residuals")
+        fitted = self._at(data.x) if self.family == "gaussian" else self.fitted
+        return statistics.difference(data.y, fitted)
 
     @property
     def lam(self) -> Any:
@@ -176,10 +150,13 @@ class Fit:
     def loocv(self) -> Array:
         """The leave-one-out error, `mean(w * (r / (1 - leverage))**2)`.
 
-        It is infinite if some point alone determines a part of the curve.
+        It is infinite if some point alone determines a part of the curve. For the binomial
+        and Poisson families it is the mean deviance, one Newton step from leaving each point out.
         """
         if self._kept is not None:
             return self._kept.loocv
+        if self.family != "gaussian":
+            return response.left_out_deviance(self.family, self._points, self._link, self.leverage)
         return statistics.leave_one_out_error(self._points, self.residuals, self.leverage)
 
     @property
@@ -193,7 +170,7 @@ class Fit:
         return self._estimator.history(self)
 
     def standard_error(self, x: Any, derivative: int = 0) -> Array:
-        """The standard error of the curve or a derivative at x, shaped like `fit(x)`."""
+        """The standard error of `spline` or a derivative at x, shaped like `fit(x)`."""
         offsets, scalar = self._query(x)
         variance = self._curve._variance(
             self._posterior, offsets, whole_number(derivative, "derivative")
@@ -202,26 +179,31 @@ class Fit:
         return errors[..., 0] if scalar else errors
 
     def interval(
-        self, x: Any, level: float = 0.95, kind: str = "confidence"
+        self, x: Any, level: float = 0.95, kind: str = "confidence", *, offset: Any = None
     ) -> tuple[Array, Array]:
         """The `(lower, upper)` ends of a band at x, from Student's t on `n - edf` degrees.
+
+        For the binomial and Poisson families, a normal band around the spline is taken to
+        y's scale, so it never leaves y's range.
 
         Args:
             x: `(m,)` or `(..., m)`.
             level: The nominal coverage, between 0 and 1.
             kind: `"confidence"` covers the curve at each x separately, `"prediction"` a new
                 observation of weight 1, and `"simultaneous"` the curve on its whole domain.
+            offset: Added to the spline at x.
         """
-        kind = one_of(kind, "kind", ("confidence", "prediction", "simultaneous"))
-        if not is_traced(level) and not 0 < level < 1:
-            raise ValueError(f"level must lie between 0 and 1, such as 0.95; got {level}.")
+        kind = checked_kind(kind, ("confidence", "prediction", "simultaneous"), level, self.family)
         offsets, scalar = self._query(x)
         variance = self._curve._variance(self._posterior, offsets, 0)
         errors = statistics.standard_errors(self.sigma, variance, added=float(kind == "prediction"))
         tube = tube_of(self._curve, self._posterior) if kind == "simultaneous" else None
-        factor = critical_value(level, self.n_points, self.edf, tube)
-        lower, upper = statistics.band(self._at(offsets), errors, factor)
-        return (lower[..., 0], upper[..., 0]) if scalar else (lower, upper)
+        factor = critical_value(level, self.n_points, self.edf, tube, self.family != "gaussian")
+        lower, upper = (
+            response.expected(self.family, response.shifted(end, offset))
+            for end in statistics.band(self._at(offsets), errors, factor)
+        )
+        return (lower[..., 0], upper[..., 0]) if scalar and lower.shape[-1] == 1 else (lower, upper)
 
     def summary(self) -> str:
         """A table of the statistics, and the flags with their causes. Not for use under `jit`."""
@@ -229,35 +211,19 @@ class Fit:
 
     def compact(self) -> "Fit":
         """The fit without its data. It keeps the curve, the scalar statistics and the bands."""
-        return replace(self, _data=None, _kept=_Kept(self._sums, self.loocv, self._posterior))
-
-    def __getitem__(self, index: Any) -> "Fit":
-        return select_series(self, self.batch_shape, index)
-
-    def __len__(self) -> int:
-        if not self.batch_shape:
-            raise TypeError("This fit is a single series, so it has no length.")
-        return self.batch_shape[0]
-
-    def __bool__(self) -> bool:
-        return True
+        return replace(self._curve, _kept=_Kept(self._sums, self.loocv, self._posterior))
 
     def __repr__(self) -> str:
-        if not isinstance(self.status, Array | np.ndarray) or is_traced(self.status, self.edf):
-            return f"Fit({self._basis!r})"
-        status, edf = np.asarray(self.status), np.asarray(self.edf)
-        if status.ndim == 0:
-            return f"Fit({self._basis!r}, edf={edf:.4g}, status={Status(int(status)).name})"
-        return f"Fit({self._basis!r}, {status.shape} series, {np.count_nonzero(status)} flagged)"
-
-    @property
-    def _failed(self) -> Array:
-        return has(self.status, Status.FAILED)
+        return f"Fit({self._basis!r}{self._outcome()})"
 
     @property
     def _curve(self) -> "Fit":
         """Just the curves, so that compiled code does not depend on the data's length."""
-        return replace(self, _data=None, _kept=None)
+        return replace(self, _data=None, _kept=None, _offset=None)
+
+    @property
+    def _link(self) -> Array:
+        return response.shifted(self._at(self._require_data("points").x), self._offset)
 
     def _query(self, x: Any) -> tuple[Array, bool]:
         points, dtype, scalar = as_query(x, self.batch_shape, self._coefficients)
@@ -265,10 +231,6 @@ class Fit:
 
     def _at(self, offsets: Array, derivative: int = 0, scalar: bool = False) -> Array:
         return self._estimator.evaluate(self, offsets, derivative, scalar)
-
-    def _masked(self, values: Array) -> Array:
-        failed = self._failed.reshape(self.batch_shape + (1,) * (values.ndim - self.status.ndim))
-        return jnp.where(failed, jnp.nan, values)
 
     def _require_data(self, purpose: str) -> Data:
         if self._data is None:
@@ -291,7 +253,7 @@ class Fit:
     # Each costly step is compiled apart and remembered, so that eager statistics share it.
 
     @remembered
-    def _sums(self) -> Sums:
+    def _sums(self) -> Sums | LikelihoodSums:
         return self._measure_sums() if self._kept is None else self._kept.sums
 
     @remembered
@@ -303,7 +265,7 @@ class Fit:
         return self._estimator.statistics(self)
 
     @jax.jit
-    def _measure_sums(self) -> Sums:
+    def _measure_sums(self) -> Sums | LikelihoodSums:
         return self._estimator.sums(self)
 
     @jax.jit

@@ -6,9 +6,11 @@ import numpy as np
 
 from jaxsplines._fitting.data import prepare
 from jaxsplines._fitting.exact import smooth_exactly
+from jaxsplines._fitting.generalised import smooth_family, with_offset
 from jaxsplines._fitting.lam import Smoothness
 from jaxsplines._fitting.penalised import smooth_in_basis
 from jaxsplines._fitting.report import report
+from jaxsplines._fitting.response import as_response
 from jaxsplines._fitting.result import Fit
 from jaxsplines._inputs.arrays import batch_shape, with_rank
 from jaxsplines._inputs.samples import as_samples
@@ -28,6 +30,8 @@ def smooth(
     penalty: str = "derivative",
     order: int = 2,
     shared: bool = False,
+    family: str = "gaussian",
+    offset: Any = None,
 ) -> Fit:
     """For each series, the f that minimises `sum(w * (y - f(x))**2) + lam * penalty(f)`.
 
@@ -47,6 +51,9 @@ def smooth(
             With a basis, also `"difference"` (P-splines) or `"ridge"`.
         order: Of the derivative or the differences.
         shared: Whether to choose one lam for the whole batch.
+        family: With a basis, `"binomial"` or `"poisson"` puts the deviance in place of the
+            sum of squares, as in `fit`. `"gcv"` then means UBRE.
+        offset: `(n,)` or `(..., n)`: added to f, such as the logarithm of an exposure.
 
     Raises:
         ValueError: In an eager call, if no series could be fitted. If only some could
@@ -60,6 +67,7 @@ def smooth(
         [2.0, 1.1, 5.0, 2.0]
     """
     smoothness = Smoothness.checked(lam, edf, criterion, shared)
+    y, offset = as_response(y, family, offset)
     x, y, weights = as_samples(x, y, weights)
     settings = {"edf" if lam is None else "lam": np.empty((*smoothness.batch_shape, 0))}
     y = with_rank(y, len(batch_shape(x=x, y=y, weights=weights, **settings)))
@@ -69,13 +77,20 @@ def smooth(
                 f"penalty={penalty!r} with order={order!r} needs a basis, such as "
                 "js.BSplineBasis(20). Without one, the penalty is on the second derivative."
             )
+        if family != "gaussian":
+            raise ValueError(f"family={family!r} needs a basis, such as js.BSplineBasis(20).")
         result = smooth_exactly(x, y, weights, smoothness)
     else:
         data, placed, rounded_from = prepare(x, y, weights, basis)
         roughness = Roughness.checked(placed, penalty, order)
-        outside = basis._domain is not None
-        result = smooth_in_basis(
-            data, placed, rounded_from, roughness, smoothness, points_outside=outside
-        )
+        if family == "gaussian":
+            outside = basis._domain is not None
+            result = smooth_in_basis(
+                data, placed, rounded_from, roughness, smoothness, points_outside=outside
+            )
+        else:
+            result = smooth_family(
+                data, placed, rounded_from, family, offset, roughness, smoothness
+            )
     report(result.status)
-    return result
+    return with_offset(result, offset)

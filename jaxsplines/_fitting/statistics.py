@@ -6,6 +6,7 @@ is undefined, and is kept out of the arithmetic so that other series' gradients 
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -14,11 +15,15 @@ from jax import Array
 
 from jaxsplines._inputs.arrays import with_rank
 from jaxsplines._kernels.arithmetic import divide_or_zero, safe_sqrt
+from jaxsplines._kernels.families import LikelihoodSums
 from jaxsplines._kernels.residuals import Sums
 from jaxsplines._kernels.screening import Points
+from jaxsplines._kernels.status import Status, has
 
 # `1 - leverage` counts as zero below this multiple of the root of its rounding.
 _LEAST_SLACK = 0.1
+# The bridge over a gap takes up to this much from a leverage of 1.
+_BRIDGE_SHARE = 2e-4
 
 
 class Statistics(NamedTuple):
@@ -30,6 +35,14 @@ class Statistics(NamedTuple):
     aic: Array
     bic: Array
     r_squared: Array
+    deviance: Array
+    dispersion: Array
+
+
+def statistics_of(sums: Sums | LikelihoodSums, n_points: Array, edf: Array) -> Statistics:
+    """The statistics of either kind of sums."""
+    formulas = gaussian_statistics if isinstance(sums, Sums) else likelihood_statistics
+    return formulas(sums, n_points, edf)
 
 
 @jax.jit
@@ -49,6 +62,27 @@ def gaussian_statistics(sums: Sums, n_points: Array, edf: Array) -> Statistics:
         aic=misfit + 2 * (edf + 1),
         bic=misfit + jnp.log(n) * (edf + 1),
         r_squared=1 - divide_or_zero(rss, total),
+        deviance=rss,
+        dispersion=jnp.where(saturated, jnp.nan, rss / freedom),
+    )
+    return jax.tree.map(lambda value: jnp.where(failed, jnp.nan, value), statistics)
+
+
+@jax.jit
+def likelihood_statistics(sums: LikelihoodSums, n_points: Array, edf: Array) -> Statistics:
+    """The statistics of series whose scale is known; `edf` is NaN for those that failed."""
+    failed = jnp.isnan(edf)
+    n, edf = jnp.where(failed, 1, n_points).astype(edf.dtype), jnp.where(failed, 0, edf)
+    misfit = sums.deviance - 2 * sums.best_log_likelihood
+    statistics = Statistics(
+        rss=sums.residual_squares,
+        sigma=jnp.ones_like(edf),
+        gcv=(sums.deviance + 2 * edf) / n - 1,
+        aic=misfit + 2 * edf,
+        bic=misfit + jnp.log(n) * edf,
+        r_squared=1 - divide_or_zero(sums.residual_squares, sums.total_squares),
+        deviance=sums.deviance,
+        dispersion=jnp.where(edf < n, divide_or_zero(sums.pearson, n - edf), jnp.nan),
     )
     return jax.tree.map(lambda value: jnp.where(failed, jnp.nan, value), statistics)
 
@@ -60,13 +94,29 @@ def difference(y: Array, fitted: Array) -> Array:
 
 
 @jax.jit
+def leverage(weights: Array, variance: Array, status: Array) -> Array:
+    """`weights * variance`, where absent points have no weight; NaN for series that failed."""
+    failed, bridged = (has(status, s)[..., None] for s in (Status.FAILED, Status.RANK_DEFICIENT))
+    counted = (weights > 0) & ~failed
+    values = jnp.where(counted, weights, 0) * jnp.where(counted, variance, 0)
+    return jnp.where(failed, jnp.nan, jnp.where(bridged & (values > 1 - _BRIDGE_SHARE), 1, values))
+
+
+@jax.jit
 def leave_one_out_error(points: Points, residuals: Array, leverage: Array) -> Array:
     """`mean(w * (r / (1 - leverage))**2)`; `leverage` is NaN for series that failed."""
+    return mean_left_out(points, leverage, residuals, jnp.square)
+
+
+def mean_left_out(
+    points: Points, leverage: Array, residuals: Array, loss: Callable[[Array], Array]
+) -> Array:
+    """`mean(w * loss(r / (1 - leverage)))`; infinite if some leverage is 1."""
     counted = points.present & ~jnp.isnan(leverage)
     slack = jnp.where(counted, 1 - leverage, 1)
     alone = slack < _LEAST_SLACK * math.sqrt(jnp.finfo(slack.dtype).eps)
     errors = jnp.where(counted, residuals, 0) / jnp.where(alone, 1, slack)
-    total = (jnp.where(counted, points.weights, 0) * errors**2).sum(axis=-1)
+    total = (jnp.where(counted, points.weights, 0) * loss(errors)).sum(axis=-1)
     count = counted.sum(axis=-1).astype(total.dtype)
     mean = jnp.where(count > 0, divide_or_zero(total, count), jnp.nan)
     return jnp.where(alone.any(axis=-1), jnp.inf, mean)

@@ -1,31 +1,94 @@
-"""Small dense symmetric systems, without LAPACK. Batches go through `jax.vmap`."""
+"""Small dense positive semidefinite matrices, `(series, size, size)`, without LAPACK."""
 
+from typing import NamedTuple
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._kernels.arithmetic import divide_or_zero
+from jaxsplines._kernels.arithmetic import divide_or_zero, einsum
+
+_LEAST_RELATIVE_PIVOT = 1e-15
 
 
-def solve_definite(matrix: Array, vector: Array, least_pivots: Array) -> Array:
-    """`matrix^-1 @ vector`, with zeros for the unknowns whose pivots are not above the least."""
-    rows, index = jnp.concatenate([matrix, vector[:, None]], axis=1), jnp.arange(len(matrix))
+class Elimination(NamedTuple):
+    """`A = L D L'`. An unknown that earlier ones determine is left out, with a pivot of 0."""
 
-    def eliminate(j: Array, rows: Array) -> Array:
-        pivot = rows[j, j]
-        row = divide_or_zero(rows[j], jnp.where(pivot > least_pivots[j], pivot, 0))[None]
-        return jnp.where(index[:, None] == j, row, rows - rows[:, j][:, None] * row)
+    pivots: Array
+    """The diagonal of `D`."""
+    operations: Array
+    """`L^-1`."""
 
-    return lax.fori_loop(0, len(matrix), eliminate, rows)[:, -1]
+    @property
+    def root(self) -> Array:
+        """The R for which `R'R` is the inverse, or would be with positive pivots."""
+        sizes = jnp.where(self.pivots == 0, 1, jnp.abs(self.pivots))
+        return jnp.where(self.pivots == 0, 0, lax.rsqrt(sizes))[..., None] * self.operations
 
 
-def inverse_root(matrix: Array, least_pivots: Array) -> Array:
-    """R with `R.T @ R = matrix^-1`, once pivots are raised to the positive `least_pivots`."""
-    size, index = len(matrix), jnp.arange(len(matrix))[:, None]
+class Inverse(NamedTuple):
+    """An inverse, with zeros for the unknowns that were left out."""
 
-    def eliminate(j: Array, rows: Array) -> Array:
-        scale = lax.rsqrt(jnp.maximum(rows[j, j], least_pivots[j]))
-        row, column = scale * rows[j][None], scale * rows[:, j][:, None]
-        return jnp.where(index == j, row, rows - jnp.where(index > j, column * row, 0))
+    matrix: Array
+    log_determinant: Array
+    """Of the matrix that was inverted."""
 
-    rows = jnp.concatenate([matrix, jnp.eye(size, dtype=matrix.dtype)], axis=1)
-    return lax.fori_loop(0, size, eliminate, rows)[:, size:]
+
+def diagonal(matrix: Array) -> Array:
+    return jnp.diagonal(matrix, axis1=1, axis2=2)
+
+
+def multiply(matrix: Array, vector: Array) -> Array:
+    """The product with `(size, series)`."""
+    if len(matrix) == 1:
+        return einsum("ij,js->is", matrix[0], vector)
+    return (matrix * vector.T[:, None]).sum(axis=2).T
+
+
+def eliminate(
+    matrix: Array, tolerance: float = _LEAST_RELATIVE_PIVOT, *, definite: bool = True
+) -> Elimination:
+    """Gaussian elimination, which leaves out pivots below `tolerance` times their diagonal.
+
+    Unless the matrix is `definite`, that applies to a pivot's size, whatever its sign.
+    """
+    index = jnp.arange(matrix.shape[-1])[None]
+    floors = tolerance * jnp.abs(lax.stop_gradient(diagonal(matrix)))
+
+    def counts(pivot: Array, floor: Array) -> Array:
+        return (pivot if definite else jnp.abs(pivot)) > floor
+
+    # Each column, once cleared, makes room for that column of L^-1.
+    def clear_column(j: Array, rows: Array) -> Array:
+        row = rows[:, j]
+        pivot = jnp.where(counts(row[:, j], floors[:, j]), row[:, j], 0)
+        ratios = jnp.where(index > j, row, 0) * divide_or_zero(1, pivot)[:, None]
+        rows = jnp.where((index > j)[..., None] & (index == j)[:, None], 0, rows)
+        return rows - ratios[..., None] * jnp.where(index == j, 1, row)[:, None]
+
+    rows = lax.fori_loop(0, index.size, clear_column, matrix)
+    pivots = diagonal(rows)
+    operations = jnp.tril(rows, -1) + jnp.eye(index.size)[None]
+    return Elimination(jnp.where(counts(pivots, floors), pivots, 0), operations)
+
+
+def gram_of(root: Array) -> Array:
+    """`R'R`."""
+    return einsum("ski,skj->sij", root, root)
+
+
+@jax.custom_jvp
+def invert(matrix: Array) -> Inverse:
+    """The inverse. Its derivatives of every order are matrix products."""
+    elimination = eliminate(matrix)
+    logs = jnp.log(jnp.where(elimination.pivots > 0, elimination.pivots, 1))
+    return Inverse(gram_of(elimination.root), logs.sum(axis=1))
+
+
+@invert.defjvp
+def _invert_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Inverse, Inverse]:
+    inverse, (change,) = invert(*primals), tangents
+    product = einsum("sij,sjk->sik", inverse.matrix, change)
+    return inverse, Inverse(
+        -einsum("sij,sjk->sik", product, inverse.matrix), (inverse.matrix * change).sum(axis=(1, 2))
+    )

@@ -14,7 +14,7 @@ from jaxsplines._fitting.result import Fit
 from jaxsplines._inputs.arrays import with_rank
 from jaxsplines._inputs.pytrees import pytree, replace
 from jaxsplines._kernels.arithmetic import divide_or_zero, einsum, safe_sqrt
-from jaxsplines._kernels.dense import inverse_root
+from jaxsplines._kernels.small_dense import inverse_root
 from jaxsplines._kernels.knot_errors import (
     knot_groups,
     longest_moves,

@@ -1,0 +1,138 @@
+"""Fits of counts and proportions in a given basis, with or without a penalty."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsplines._fitting.data import Data
+from jaxsplines._fitting.estimator import Estimator, Posterior
+from jaxsplines._fitting.lam import Lam, Smoothness
+from jaxsplines._fitting.penalised import PenalisedEstimator, tiled
+from jaxsplines._fitting.response import working_weights
+from jaxsplines._fitting.result import Fit
+from jaxsplines._inputs.arrays import AnyArray, to_device, with_rank
+from jaxsplines._inputs.pytrees import pytree, replace, static
+from jaxsplines._kernels.design import make_design
+from jaxsplines._kernels.families import FAMILIES, LikelihoodSums
+from jaxsplines._kernels.family_smoother import FamilySmoother
+from jaxsplines._kernels.screening import Points
+from jaxsplines._kernels.series_map import map_series
+from jaxsplines._kernels.space import Space
+from jaxsplines._kernels.status import Status, has, merge
+from jaxsplines._splines.basis import Basis
+from jaxsplines._splines.penalty import Roughness
+
+
+@pytree
+class FamilyEstimator(Estimator):
+    """Maximum likelihood, which at its optimum is a `linear` estimator on working weights."""
+
+    linear: Estimator
+    family: str = static()
+
+    def lam(self, fit: Fit) -> Any:
+        return self.linear.lam(fit)
+
+    def sums(self, fit: Fit) -> LikelihoodSums:
+        def kernel(
+            space: Space,
+            points: Points,
+            breaks: Array,
+            coefficients: Array,
+            offset: Array | None,
+            failed: Array,
+        ) -> LikelihoodSums:
+            x, y, weights = points.made_safe(jnp.zeros(len(failed)), failed, breaks)
+            link = make_design(space, breaks, x, len(failed)).values(space.unknowns(coefficients.T))
+            return FAMILIES[self.family].sums(y, weights, link if offset is None else link + offset)
+
+        return self._over_points(kernel, fit, fit._coefficients, fit._offset, fit._failed)
+
+    def posterior(self, fit: Fit) -> Posterior:
+        return self.linear.posterior(self._working(fit))
+
+    def leverage(self, fit: Fit) -> Array:
+        return self.linear.leverage(replace(self._working(fit), _posterior=fit._posterior))
+
+    def _working(self, fit: Fit) -> Fit:
+        points = fit._points
+        weights = working_weights(self.family, points, fit._link)
+        return replace(fit, _data=Data(points.x, points.y, weights))
+
+
+def with_offset(fit: Fit, offset: AnyArray | None) -> Fit:
+    """The fit, told of the offset that `as_response` returned."""
+    if offset is None:
+        return fit
+    return replace(fit, _offset=_on_device(offset, fit._require_data("offset")))
+
+
+def fit_family(
+    data: Data, basis: Basis, rounded_from: Array, family: str, offset: AnyArray | None
+) -> Fit:
+    """`fit` for a family, on what `prepare` returned, without reporting."""
+    # Every basis has a penalty of order 0, and lam = 0 switches it off.
+    nothing = Roughness("derivative", 0), Smoothness.checked(0.0, None, "reml", False)
+    fit = smooth_family(data, basis, rounded_from, family, offset, *nothing)
+    return replace(fit, _estimator=FamilyEstimator(Estimator(), family))
+
+
+def smooth_family(
+    data: Data,
+    basis: Basis,
+    rounded_from: Array,
+    family: str,
+    offset: AnyArray | None,
+    roughness: Roughness,
+    smoothness: Smoothness,
+) -> Fit:
+    """`smooth` for a family, on what `prepare` returned, without reporting."""
+    if smoothness.criterion == "loocv":
+        raise ValueError(
+            f'criterion="loocv" needs Gaussian errors. For family={family!r} use "reml" or "gcv".'
+        )
+    offset = None if offset is None else _on_device(offset, data)
+    *results, lam = _smooth(family, roughness, data, offset, basis, rounded_from, smoothness)
+    status, edf, n_points, coefficients = results
+    estimator = FamilyEstimator(PenalisedEstimator(lam, roughness), family)
+    return Fit(status, edf, n_points, coefficients, basis, estimator, data)
+
+
+def _on_device(offset: AnyArray, data: Data) -> Array:
+    return to_device(with_rank(offset, data.rank), data.y.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _smooth(
+    family: str,
+    roughness: Roughness,
+    data: Data,
+    offset: Array | None,
+    basis: Basis,
+    rounded_from: Array,
+    smoothness: Smoothness,
+) -> tuple[Array, Array, Array, Array, Lam]:
+    space = basis._space
+
+    def build(points: Points, basis: Basis, offset: Array | None) -> FamilySmoother:
+        breaks, penalty = basis._breaks(jnp.float64)[0], roughness.on(basis)
+        offset = jnp.zeros((1, 1)) if offset is None else offset
+        return FamilySmoother(FAMILIES[family], space, points, offset, breaks, penalty)
+
+    def kernel(lam: Lam, *operands: Any) -> tuple[Array, ...]:
+        smoother = build(*operands)
+        unknowns, edf, status = smoother.solve(lam.strength(smoother.log_unit))
+        coefficients = space.bspline_coefficients(unknowns, smoother.breaks).T
+        return smoother.screening.status, status, edf, smoother.screening.n_points, coefficients
+
+    operands, tiling = tiled(space, data.points, basis)
+    lam, lam_status = smoothness.settle(build, *operands, offset, **tiling)
+    of_data, of_solve, edf, n_points, coefficients = map_series(
+        kernel, lam, *operands, offset, **tiling
+    )
+    others = merge(lam_status, jnp.int32(0), of_solve | data.coarse_x(basis, rounded_from))
+    status = merge(of_data, basis._breaks(edf.dtype)[1], others)
+    return status, jnp.where(has(status, Status.FAILED), jnp.nan, edf), n_points, coefficients, lam
