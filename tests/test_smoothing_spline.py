@@ -184,7 +184,7 @@ def test_the_origin_and_units_do_not_matter():
 
 
 def test_one_point_or_another_penalty_is_an_error():
-    with pytest.raises(ValueError, match="constant x"):
+    with pytest.raises(ValueError, match="at least 2 points"):
         js.smooth([1.0], [2.0], lam=1.0)
     with pytest.raises(ValueError, match="needs a basis"):
         js.smooth(X, Y, order=3)

@@ -14,7 +14,6 @@ from jaxsplines._fitting.penalised import PenalisedEstimator
 from jaxsplines._fitting.result import Fit
 from jaxsplines._inputs.arrays import with_rank
 from jaxsplines._inputs.pytrees import pytree, replace
-from jaxsplines._kernels.arithmetic import pad_axis
 from jaxsplines._kernels.exact import Curve, ExactSmoother, Grid, arrange, spectrum_of
 from jaxsplines._kernels.residuals import Sums, sums_of
 from jaxsplines._kernels.screening import Points
@@ -81,31 +80,37 @@ class ExactEstimator(Estimator):
             weights = smoother.steps.weight.T * smoother.mean_weight[:, None]
             return ExactPosterior(covariances, smoother.mean_weight, weights)
 
-        points, grid, _ = _arranged(fit._points)
-        tiling = {"rank": fit.status.ndim, "footprint": 4 * grid.x.shape[-1]}
+        points, grid = fit._points, _arrange(fit._require_data("bands"))[0]
+        tiling: dict[str, Any] = {"rank": fit.status.ndim, "footprint": 4 * grid.x.shape[-1]}
         return map_series(kernel, points, grid, self.weight, dtype=fit.edf.dtype, **tiling)
 
 
 def smooth_exactly(x: Any, y: Any, weights: Any, smoothness: Smoothness) -> Fit:
     """`smooth` without a basis, and without reporting."""
     data, line, rounded_from = prepare(x, y, weights, NaturalBasis(0))
-    *results, knots, counts, estimator = _smooth(data, line, rounded_from, smoothness)
-    basis = replace(line, _knots=knots, n_knots=knots.shape[-1])
+    if data.x.shape[-1] < 2:
+        raise ValueError(f"A smoothing spline needs at least 2 points, got {data.x.shape[-1]}.")
+    grid, knots, counts = _arrange(data)
+    lam, lam_status = _settle(data, grid, smoothness)
+    *results, curve = _solve(data, grid, lam, lam_status, line, rounded_from)
     status, edf, n_points, coefficients = results
+    basis, estimator = replace(line, _knots=knots, n_knots=knots.shape[-1]), ExactEstimator(lam, curve)
     return Fit(status, edf, n_points, coefficients, basis, estimator, data, counts)
 
 
-def _arranged(points: Points) -> tuple[Points, Grid, Array]:
-    """The points, of which a span needs two, with their grid and breaks."""
-    if points.x.shape[-1] == 1:
-        points = Points(*(pad_axis(a, 0, 1, axis=-1) for a in points))
-    rank = points.x.ndim - 1
-    return points, *map_series(arrange, points.x, points.weights, rank=rank, dtype=points.x.dtype)
+@jax.jit
+def _arrange(data: Data) -> tuple[Grid, Array, Array]:
+    """The grid, the knots, and how many of those each series uses."""
+    x, _, weights = data.points
+    grid, breaks = map_series(arrange, x, weights, rank=data.rank, dtype=x.dtype)
+    return grid, breaks[..., 1:-1], jnp.maximum(grid.distinct - 2, 0)
 
 
-def _settle(smoothness: Smoothness, points: Points, grid: Grid, **tiling: Any) -> tuple[Lam, Array]:
-    count, spectrum = grid.x.shape[-1], None
-    many = points.y.size // count >= max(count, _FEWEST_TABLE_SERIES)
+@jax.jit
+def _settle(data: Data, grid: Grid, smoothness: Smoothness) -> tuple[Lam, Array]:
+    points, count, spectrum = data.points, data.x.shape[-1], None
+    tiling: dict[str, Any] = {"rank": data.rank, "dtype": data.y.dtype}
+    many = data.y.size // count >= max(count, _FEWEST_TABLE_SERIES)
     if smoothness.by_evidence and many and grid.x.size == count and 2 < count <= _MOST_TABLE_POINTS:
         shared = lax.stop_gradient((points.x, points.weights, grid))
         spectrum = map_series(spectrum_of, *shared, footprint=count**2, **tiling)
@@ -115,27 +120,21 @@ def _settle(smoothness: Smoothness, points: Points, grid: Grid, **tiling: Any) -
 
 
 @jax.jit
-def _smooth(data: Data, line: Basis, rounded_from: Array, smoothness: Smoothness) -> tuple:
-    points, grid, breaks = _arranged(data.points)
-    count, tiling = grid.x.shape[-1], {"rank": data.rank, "dtype": data.y.dtype}
-    lam, lam_status = _settle(smoothness, points, grid, **tiling)
-
+def _solve(
+    data: Data, grid: Grid, lam: Lam, lam_status: Array, line: Basis, rounded_from: Array
+) -> tuple[Array, Array, Array, Array, Curve]:
     def kernel(points: Points, grid: Grid, lam: Lam) -> tuple:
         smoother = ExactSmoother(points, grid)
         curve, edf = smoother.solve(lam.strength(smoother.log_unit))
         coefficients, screening = curve.bspline_coefficients(grid.firsts), smoother.screening
         return screening.status, edf, screening.n_points, coefficients, curve[1:]
 
-    *results, terms = map_series(kernel, points, grid, lam, footprint=count, **tiling)
-    of_data, edf, n_points, coefficients = results
+    results = map_series(kernel, data.points, grid, lam, rank=data.rank, dtype=data.y.dtype)
+    of_data, edf, n_points, coefficients, terms = results
     others = merge(lam_status, jnp.int32(0), data.coarse_x(line, rounded_from))
     status = merge(of_data, jnp.int32(0), others)
     edf = jnp.where(has(status, Status.FAILED), jnp.nan, edf)
-    estimator, counts = (
-        ExactEstimator(lam, Curve(grid.x, *terms)),
-        jnp.maximum(grid.distinct - 2, 0),
-    )
-    return status, edf, n_points, coefficients, breaks[..., 1:-1], counts, estimator
+    return status, edf, n_points, coefficients, Curve(grid.x, *terms)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

@@ -152,7 +152,7 @@ class _Problem:
     def choose(self, target: Array | None) -> _Choice:
         if target is None:
             log_lam, interior, infinite, interpolates = minimise(self.score, self.lower, self.upper)
-            zero, status = False, flag(interpolates, Status.INTERPOLATES)
+            zero, status = jnp.zeros_like(infinite), flag(interpolates, Status.INTERPOLATES)
         else:
             ends = self.lower - _TARGET_MARGIN / 3, self.upper + _TARGET_MARGIN
             log_lam, most, least = find_root(lambda at: self.condition(at, target), *ends)
@@ -229,15 +229,16 @@ def _choose(search: _Search, target: Array | None, operands: Any) -> _Choice:
     return search.map(kernel, target, operands)
 
 
-@_choose.defjvp
+@functools.partial(_choose.defjvp, symbolic_zeros=True)
 def _choose_jvp(search: _Search, primals: Any, tangents: Any) -> tuple[_Choice, _Choice]:
     choice = _choose(search, *primals)
     leaves, tree = jax.tree.flatten(primals[1])
     moving = {
         index: change
         for index, change in enumerate(jax.tree.leaves(tangents[1]))
-        if change.dtype != jax.dtypes.float0
+        if _moves(change)
     }
+    target_change = tangents[0] if _moves(tangents[0]) else None
 
     def kernel(group: int, settings: Any, operands: Any) -> Array:
         (lam, interior, _), target, target_change = settings
@@ -245,7 +246,7 @@ def _choose_jvp(search: _Search, primals: Any, tangents: Any) -> tuple[_Choice, 
         mantissa = jnp.where(interior, lam.mantissa, 1)
 
         def problem(values: dict[int, Array]) -> _Problem:
-            arguments = tree.unflatten(values.get(i, leaf) for i, leaf in enumerate(leaves))
+            arguments = jax.tree.unflatten(tree, [values.get(i, a) for i, a in enumerate(leaves)])
             return _Problem(search.build(*arguments), search.criterion, group)
 
         def condition(*values: Array) -> Array:
@@ -255,10 +256,15 @@ def _choose_jvp(search: _Search, primals: Any, tangents: Any) -> tuple[_Choice, 
         harmless = lax.stop_gradient(fixed.upper)
         log_lam = jnp.where(interior, jnp.log(mantissa) + lam.exponent * math.log(2), harmless)
         slope = jax.jvp(lambda at: fixed.condition(at, aim), (log_lam,), (jnp.ones_like(log_lam),))
-        pull = derivative_on_tile(condition, [leaves[i] for i in changes], list(changes.values()))
-        pull = pull if target is None else pull - target_change
+        pull = 0 if target_change is None else -target_change
+        if changes:
+            pull += derivative_on_tile(condition, [leaves[i] for i in changes], [*changes.values()])
         return -mantissa * divide_or_zero(1, jnp.where(interior, slope[1], 0)) * pull
 
-    change = search.map(kernel, (choice, primals[0], tangents[0]), (leaves, moving))
+    change = search.map(kernel, (choice, primals[0], target_change), (leaves, moving))
     constant = jax.tree.map(lambda a: np.zeros(a.shape, jax.dtypes.float0), choice)
     return choice, constant._replace(lam=constant.lam._replace(mantissa=change))
+
+
+def _moves(tangent: Any) -> bool:
+    return isinstance(tangent, Array) and tangent.dtype != jax.dtypes.float0

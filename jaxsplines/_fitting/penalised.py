@@ -89,7 +89,8 @@ def smooth_in_basis(
 ) -> Fit:
     """`smooth` on what `prepare` returned, without reporting."""
     space = dataclasses.replace(basis._space, points_outside=points_outside)
-    *results, lam = _smooth(space, roughness, data, basis, rounded_from, smoothness)
+    lam, lam_status = _settle(space, roughness, data, basis, smoothness)
+    results = _solve(space, roughness, data, basis, rounded_from, lam, lam_status)
     status, edf, n_points, coefficients = results
     return Fit(status, edf, n_points, coefficients, basis, PenalisedEstimator(lam, roughness), data)
 
@@ -110,20 +111,27 @@ def _smoother(space: Space, roughness: Roughness, points: Points, basis: Basis) 
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _smooth(
+def _settle(
+    space: Space, roughness: Roughness, data: Data, basis: Basis, smoothness: Smoothness
+) -> tuple[Lam, Array]:
+    operands, tiling = tiled(space, data.points, basis)
+    return smoothness.settle(functools.partial(_smoother, space, roughness), *operands, **tiling)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _solve(
     space: Space,
     roughness: Roughness,
     data: Data,
     basis: Basis,
     rounded_from: Array,
-    smoothness: Smoothness,
-) -> tuple[Array, Array, Array, Array, Lam]:
-    build = functools.partial(_smoother, space, roughness)
+    lam: Lam,
+    lam_status: Array,
+) -> tuple[Array, Array, Array, Array]:
     operands, tiling = tiled(space, data.points, basis)
-    lam, lam_status = smoothness.settle(build, *operands, **tiling)
 
     def kernel(points: Points, basis: Basis, lam: Lam) -> tuple[Array, ...]:
-        smoother = build(points, basis)
+        smoother = _smoother(space, roughness, points, basis)
         solution = smoother.equations.solve(lam.strength(smoother.log_unit), smoother.projected)
         coefficients = space.bspline_coefficients(solution.unknowns, smoother.breaks)
         coefficients += smoother.level[None]
@@ -133,4 +141,4 @@ def _smooth(
     of_data, of_solve, edf, n_points, coefficients = map_series(kernel, *operands, lam, **tiling)
     others = merge(lam_status, jnp.int32(0), of_solve | data.coarse_x(basis, rounded_from))
     status = merge(of_data, basis._breaks(edf.dtype)[1], others)
-    return status, jnp.where(has(status, Status.FAILED), jnp.nan, edf), n_points, coefficients, lam
+    return status, jnp.where(has(status, Status.FAILED), jnp.nan, edf), n_points, coefficients

@@ -5,6 +5,7 @@ this close, differences of B-spline coefficients are mostly rounding. The curve 
 kept as its value and two derivatives at each point, which the filter gives directly.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -14,7 +15,6 @@ from jax import Array, lax
 
 from jaxsplines._kernels import kalman
 from jaxsplines._kernels.arithmetic import (
-    add_rows,
     clamp,
     divide_or_zero,
     einsum,
@@ -95,15 +95,16 @@ class Curve(NamedTuple):
         span, terms = self._terms(x, derivative)
         here = [lookup(a, span) for a in (self.values, self.slopes, self.curvatures)]
         change = lookup(self.curvatures, jnp.minimum(span + 1, self.x.shape[1] - 1)) - here[2]
-        return add_rows([term * part for term, part in zip(terms, [*here, change], strict=True)])
+        return functools.reduce(jnp.add, map(jnp.multiply, terms, [*here, change]))
 
     def variance_at(self, covariances: Array, x: Array, derivative: int) -> Array:
         """Of `at`, given `ExactSmoother.covariances`."""
         span, terms = self._terms(x, derivative)
         pairs = zip(*np.triu_indices(4), jnp.unstack(covariances, axis=1), strict=True)
-        return add_rows(
-            [(1 + (i != j)) * terms[i] * terms[j] * lookup(entry, span) for i, j, entry in pairs]
+        products = (
+            (1 + int(i != j)) * terms[i] * terms[j] * lookup(entry, span) for i, j, entry in pairs
         )
+        return functools.reduce(jnp.add, products)
 
     def bspline_coefficients(self, firsts: Array) -> Array:
         """On the distinct x: each is the blossom at a knot and its two neighbours."""
@@ -148,22 +149,21 @@ class ExactSmoother(Smoother):
 
         _, y, weights = points.made_safe(self.level, self.failed, grid.x)
         self.y, weights = y, weights / self.mean_weight[:, None]
-        self.least_misfit = (
-            LEAST_RELATIVE_MISFIT
-            * reduce_together((lax.stop_gradient(weights * y * y), lax.add, 0))[0]
-        )
+        (squares,) = reduce_together((lax.stop_gradient(weights * y * y), lax.add, 0))
+        self.least_misfit = LEAST_RELATIVE_MISFIT * squares
         y, weights = (lookup(a, grid.order).T for a in (y, weights))
         gaps = pad_axis(jnp.diff(grid.x).T / grid.spacing[None], 1, 0)
         self.steps = Steps(gaps, weights, y)
 
         gaps, weights, y = lax.stop_gradient(self.steps)
+        # A point that repeats another is no test of a curve.
         copies = (gaps[1:] == 0) & (y[1:] == y[:-1]) & (weights[1:] * weights[:-1] > 0)
         self.capacity = self.n_points - copies.sum(axis=0)
         self.nullity = jnp.full(1, 2.0)
         self.log_unit = 3 * jnp.log(grid.spacing) + jnp.log(self.mean_weight)
         spans = jnp.maximum(grid.distinct - 1, 1).astype(y.dtype)
         self.upper = jnp.log(jnp.maximum(self.n_points, 1) * spans**3 / _SOFTEST) + STIFF_MARGIN
-        logs = jnp.log(jnp.where(gaps > 0, gaps, 1).astype(jnp.float32)).sum(axis=0)
+        logs = jnp.log(jnp.where(gaps > 0, gaps + 1e-30, 1).astype(jnp.float32)).sum(axis=0)
         self.lower = 3 * logs / spans + _LOG_FAINTEST
 
     def evidence(self, strength: Array) -> Evidence:

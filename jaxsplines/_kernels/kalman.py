@@ -8,6 +8,7 @@ Arrays have the sorted points on their first axis and the series on their last.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -110,7 +111,7 @@ def evidence(steps: Steps, noise: Array) -> Evidence:
 
         zeros = _lanes(steps, noise)
         start = (Information(*[zeros] * 6), zeros, zeros + 1, zeros)
-        (last, constant, product, rescalings), _ = lax.scan(step, start, steps)
+        (last, constant, product, rescalings), _ = _scan(step, start, steps)
         log_shrink = jnp.log(product) + rescalings * math.log(_RESCALE)
     value, rise = last.scaled_state()
     explained = divide_or_zero(last.level_pull * value + last.slope_pull * rise, last.determinant)
@@ -132,7 +133,7 @@ def _from_one_side(steps: Steps, noise: Array) -> Information:
             information = information.advanced(point.gap, noise)[0]
             return information.observed(point.weight, point.y), information
 
-        return lax.scan(step, start, steps)[1]
+        return _scan(step, start, steps)[1]
 
     count = len(steps.gap)
     if count <= _MOST_STEPS:
@@ -140,6 +141,11 @@ def _from_one_side(steps: Steps, noise: Array) -> Information:
     blocks = _in_blocks(steps)
     swept = sweep(_across_blocks(blocks, noise)[1], blocks, noise[None])
     return Information(*(a.swapaxes(0, 1).reshape(-1, *a.shape[2:])[:count] for a in swept))
+
+
+def _scan(step: Callable[[Any, Any], Any], start: Any, items: Any) -> Any:
+    """In a gradient, repeating a step costs less than storing what it computed."""
+    return lax.scan(jax.checkpoint(step, prevent_cse=False), start, items)
 
 
 def _lanes(steps: Steps, noise: Array) -> Array:
@@ -197,7 +203,7 @@ def _summarise(blocks: Steps, noise: Array) -> _Block:
     zeros = _lanes(blocks, noise)
     motion = jnp.eye(2, 3).reshape(2, 3, *[1] * zeros.ndim) + zeros[None, None]
     start = _Block(motion, (zeros,) * 3, zeros, jnp.zeros((3, 3, *zeros.shape)), zeros)
-    return lax.scan(step, start, blocks)[0]
+    return _scan(step, start, blocks)[0]
 
 
 def _across_blocks(blocks: Steps, noise: Array) -> tuple[Any, Information]:
@@ -211,7 +217,7 @@ def _across_blocks(blocks: Steps, noise: Array) -> tuple[Any, Information]:
     summary = _summarise(blocks, noise[None])
     summary = jax.tree.map(lambda a: jnp.moveaxis(a, -1 - noise.ndim, 0), summary)
     zeros = jnp.zeros_like(summary.determinant[0])
-    return lax.scan(step, (Information(*[zeros] * 6), zeros, zeros), summary)
+    return _scan(step, (Information(*[zeros] * 6), zeros, zeros), summary)
 
 
 def _through(entering: Information, block: _Block) -> tuple[Information, Array, Array]:

@@ -87,7 +87,7 @@ def _tabulate(
 ) -> tuple[Array, Array, Array]:
     """Values from `upper` downwards, how many of them are of smooth fits, and how many in all."""
 
-    def descend(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def descend(state: tuple) -> tuple:
         going, k, values, previous, smooth_count, count = state
         at = upper - k * step
         value, complexity = (jnp.broadcast_to(a, going.shape) for a in score(at))

@@ -5,12 +5,13 @@ the few unpenalised directions are eliminated after it.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 
 from jaxsplines._kernels import banded
 from jaxsplines._kernels.arithmetic import add_rows, divide_or_zero, pad_axis
@@ -162,8 +163,7 @@ class BasisSmoother(Smoother):
         self.failed = self.screening.failed
         self.level = jnp.where(self.failed, 0, self.screening.level) * (len(penalty.null) > 0)
         x, y, weights = self.points = points.made_safe(self.level, self.failed, breaks)
-        design = make_design(space, breaks, x, series)
-        gram, self.projected = design.normal_equations(weights, weights * y)
+        gram, self.projected = _normal_equations(space, series, breaks, x, weights, weights * y)
         self.equations = NormalEquations(space, breaks, gram, penalty)
         self.total_squares = (weights * y * y).sum(axis=1)
 
@@ -181,6 +181,27 @@ class BasisSmoother(Smoother):
         residuals = y - design.values(inverse.parts(self.projected)[0])
         slack = 1 - weights * variance_at_points(design, inverse.band())
         return (weights * divide_or_zero(residuals, slack) ** 2).sum(axis=1)
+
+
+def _assemble(
+    space: Space, series: int, breaks: Array, x: Array, weights: Array, values: Array
+) -> tuple[Array, Array]:
+    return make_design(space, breaks, x, series).normal_equations(weights, values)
+
+
+_normal_equations = jax.custom_jvp(_assemble, nondiff_argnums=(0, 1))
+
+
+@functools.partial(_normal_equations.defjvp, symbolic_zeros=True)
+def _normal_equations_jvp(space: Space, series: int, primals: Any, tangents: Any) -> Any:
+    """One pass makes both sums. That must not hide that y leaves the Gram matrix alone."""
+    results = _normal_equations(space, series, *primals)
+    if not any(isinstance(tangent, Array) for tangent in tangents[:3]):
+        project = make_design(space, *primals[:2], series).project
+        return results, (SymbolicZero(jax.typeof(results[0])), project(tangents[3]))
+    tangents = [t if isinstance(t, Array) else jnp.zeros(t.shape, t.dtype) for t in tangents]
+    function = functools.partial(_assemble, space, series)
+    return results, jax.jvp(function, primals, tuple(tangents))[1]
 
 
 def variance_at_points(design: Design, inverse_band: Array) -> Array:
