@@ -41,6 +41,10 @@ class Posterior(abc.ABC):
         """Of the knots, `(..., K)`."""
         return jnp.zeros_like(fit._coefficients[..., : fit._basis.n_knots])
 
+    def jumps(self, fit: "Fit") -> Array | int:
+        """At how many places the errors of a continuous curve may jump."""
+        return 0
+
 
 @pytree
 class BandPosterior(Posterior):

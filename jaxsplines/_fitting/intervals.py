@@ -73,7 +73,7 @@ def _critical_z(level: Array, length: Array, pieces: Array) -> Array:
 def tube_of(fit: "Fit", posterior: Posterior) -> tuple[Array, Array]:
     """The length of each curve's path on the unit sphere, and its number of pieces."""
     length = _tube_length(fit, posterior)
-    return length, 1 + _jumps(fit).astype(length.dtype)
+    return length, (1 + _jumps(fit) + posterior.jumps(fit)).astype(length.dtype)
 
 
 def _tube_length(fit: "Fit", posterior: Posterior) -> Array:
