@@ -1,5 +1,10 @@
 """Fast, batched and differentiable splines for JAX."""
 
+from jaxsplines import nn
+from jaxsplines._edges.chunks import map_chunks
+from jaxsplines._edges.files import load, save
+from jaxsplines._edges.long_form import PaddedSeries, from_long
+from jaxsplines._edges.tidy import curve_table, statistics_table
 from jaxsplines._fitting.interpolation import interpolate
 from jaxsplines._fitting.regression import fit
 from jaxsplines._fitting.report import FitWarning
@@ -34,6 +39,7 @@ __all__ = [
     "Linear",
     "LocalDesign",
     "NaturalBasis",
+    "PaddedSeries",
     "Penalized",
     "PeriodicBasis",
     "Pieces",
@@ -43,16 +49,23 @@ __all__ = [
     "Term",
     "TruncatedPowerBasis",
     "bs",
+    "curve_table",
     "fit",
     "fit_adaptive",
     "fit_additive",
     "fit_free_knots",
+    "from_long",
     "gauss_newton",
     "interpolate",
     "knot_loss",
+    "load",
+    "map_chunks",
+    "nn",
     "ns",
     "ordered_knots",
+    "save",
     "select",
     "smooth",
+    "statistics_table",
     "unconstrained_knots",
 ]

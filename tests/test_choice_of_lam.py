@@ -103,7 +103,10 @@ def test_mcycle_and_wage_match_r_in_float32(names, settings):
 )
 def test_penalised_bases_match_mgcv_in_float32(name):
     case, (data, kind, *_, criterion) = reference("penalised")[name], name.split("_")
-    knots, (grid,) = np.array(case["outputs"]["smooths"][0]["knots"]), case["inputs"]["grid"].values()
+    knots, (grid,) = (
+        np.array(case["outputs"]["smooths"][0]["knots"]),
+        case["inputs"]["grid"].values(),
+    )
     if kind == "cyclic":
         basis = js.PeriodicBasis(knots[1:-1], domain=knots[[0, -1]])
     else:

@@ -41,7 +41,10 @@ def directions(point, rng):
     """Along each argument in turn. x moves less, since its gaps are small."""
     for name, value in point.items():
         change = rng.normal(size=value.shape) * (0.02 if name in ("x", "knots") else 1)
-        yield {other: change * (other == name) if other == name else 0 * np.nan_to_num(point[other]) for other in point}
+        yield {
+            other: change * (other == name) if other == name else 0 * np.nan_to_num(point[other])
+            for other in point
+        }
 
 
 def difference(function, point, direction, step):

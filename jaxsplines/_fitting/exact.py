@@ -94,7 +94,10 @@ def smooth_exactly(x: Any, y: Any, weights: Any, smoothness: Smoothness) -> Fit:
     lam, lam_status = _settle(data, grid, smoothness)
     *results, curve = _solve(data, grid, lam, lam_status, line, rounded_from)
     status, edf, n_points, coefficients = results
-    basis, estimator = replace(line, _knots=knots, n_knots=knots.shape[-1]), ExactEstimator(lam, curve)
+    basis, estimator = (
+        replace(line, _knots=knots, n_knots=knots.shape[-1]),
+        ExactEstimator(lam, curve),
+    )
     return Fit(status, edf, n_points, coefficients, basis, estimator, data, counts)
 
 

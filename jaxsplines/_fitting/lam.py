@@ -234,9 +234,7 @@ def _choose_jvp(search: _Search, primals: Any, tangents: Any) -> tuple[_Choice, 
     choice = _choose(search, *primals)
     leaves, tree = jax.tree.flatten(primals[1])
     moving = {
-        index: change
-        for index, change in enumerate(jax.tree.leaves(tangents[1]))
-        if _moves(change)
+        index: change for index, change in enumerate(jax.tree.leaves(tangents[1])) if _moves(change)
     }
     target_change = tangents[0] if _moves(tangents[0]) else None
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsplines._fitting.constraints import check_constraint, constrain, fit_constrained
 from jaxsplines._fitting.data import Data, map_over_design, prepare
 from jaxsplines._fitting.estimator import Estimator
 from jaxsplines._fitting.generalised import fit_family, with_offset
@@ -34,6 +35,7 @@ def fit(
     weights: Any = None,
     family: str = "gaussian",
     offset: Any = None,
+    constraint: str | None = None,
 ) -> Fit:
     """For each series, the spline f in `basis` that minimises `sum(w * (y - f(x))**2)`.
 
@@ -48,6 +50,8 @@ def fit(
         family: `"gaussian"`, or else minimise the deviance of `"poisson"` counts, with f their
             logarithm, or of `"binomial"` shares of `weights` trials, with f their logit.
         offset: `(n,)` or `(..., n)`: added to f, such as the logarithm of an exposure.
+        constraint: A shape for f to keep on its whole domain: `"increasing"`, `"decreasing"`,
+            `"convex"`, `"concave"` or `"nonnegative"`.
 
     Raises:
         ValueError: In an eager call, if no series could be fitted. If only some could
@@ -62,10 +66,15 @@ def fit(
     """
     y, offset = as_response(y, family, offset)
     data, placed, rounded_from = prepare(x, y, weights, basis)
-    if family == "gaussian":
-        result = fit_prepared(data, placed, rounded_from, points_outside=basis._domain is not None)
+    check_constraint(constraint, placed)
+    outside = basis._domain is not None
+    if family != "gaussian":
+        free = fit_family(data, placed, rounded_from, family, offset)
+        result = constrain(with_offset(free, offset), constraint)
+    elif constraint is not None:
+        result = fit_constrained(data, placed, rounded_from, constraint, points_outside=outside)
     else:
-        result = fit_family(data, placed, rounded_from, family, offset)
+        result = fit_prepared(data, placed, rounded_from, points_outside=outside)
     report(result.status)
     return with_offset(result, offset)
 

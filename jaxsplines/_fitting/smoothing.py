@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxsplines._fitting.constraints import check_constraint, constrain, smoothing_basis
 from jaxsplines._fitting.data import prepare
 from jaxsplines._fitting.exact import smooth_exactly
 from jaxsplines._fitting.generalised import smooth_family, with_offset
@@ -32,6 +33,7 @@ def smooth(
     shared: bool = False,
     family: str = "gaussian",
     offset: Any = None,
+    constraint: str | None = None,
 ) -> Fit:
     """For each series, the f that minimises `sum(w * (y - f(x))**2) + lam * penalty(f)`.
 
@@ -54,6 +56,8 @@ def smooth(
         family: With a basis, `"binomial"` or `"poisson"` puts the deviance in place of the
             sum of squares, as in `fit`. `"gcv"` then means UBRE.
         offset: `(n,)` or `(..., n)`: added to f, such as the logarithm of an exposure.
+        constraint: A shape for f to keep on its whole domain: `"increasing"`, `"decreasing"`,
+            `"convex"`, `"concave"` or `"nonnegative"`. lam is chosen without it.
 
     Raises:
         ValueError: In an eager call, if no series could be fitted. If only some could
@@ -71,6 +75,8 @@ def smooth(
     x, y, weights = as_samples(x, y, weights)
     settings = {"edf" if lam is None else "lam": np.empty((*smoothness.batch_shape, 0))}
     y = with_rank(y, len(batch_shape(x=x, y=y, weights=weights, **settings)))
+    if basis is None and constraint is not None:
+        basis = smoothing_basis(x.shape[-1])
     if basis is None:
         if (penalty, order) != ("derivative", 2):
             raise ValueError(
@@ -83,6 +89,7 @@ def smooth(
     else:
         data, placed, rounded_from = prepare(x, y, weights, basis)
         roughness = Roughness.checked(placed, penalty, order)
+        check_constraint(constraint, placed)
         if family == "gaussian":
             outside = basis._domain is not None
             result = smooth_in_basis(
@@ -92,5 +99,6 @@ def smooth(
             result = smooth_family(
                 data, placed, rounded_from, family, offset, roughness, smoothness
             )
+    result = constrain(with_offset(result, offset), constraint)
     report(result.status)
-    return with_offset(result, offset)
+    return result

@@ -14,7 +14,6 @@ from jaxsplines._fitting.result import Fit
 from jaxsplines._inputs.arrays import with_rank
 from jaxsplines._inputs.pytrees import pytree, replace
 from jaxsplines._kernels.arithmetic import divide_or_zero, einsum, safe_sqrt
-from jaxsplines._kernels.small_dense import inverse_root
 from jaxsplines._kernels.knot_errors import (
     knot_groups,
     longest_moves,
@@ -22,6 +21,7 @@ from jaxsplines._kernels.knot_errors import (
     variance_from_knots,
 )
 from jaxsplines._kernels.series_map import map_series
+from jaxsplines._kernels.small_dense import inverse_root
 from jaxsplines._kernels.space import Space
 from jaxsplines._kernels.status import Status, has
 from jaxsplines._searches.knot_optimum import at_optimum

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._kernels.small_dense import solve_definite
 from jaxsplines._kernels.knot_errors import knot_groups, on_points
 from jaxsplines._kernels.screening import Points
 from jaxsplines._kernels.series_map import map_series
+from jaxsplines._kernels.small_dense import solve_definite
 from jaxsplines._kernels.space import Space
 from jaxsplines._searches.knot_loss import least_rss
 
