@@ -30,17 +30,21 @@ def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     on_cpu = _in_fresh_process(jax.default_backend) == "cpu"
     for group in arguments.groups or groups:
-        lines = []
+        lines, ratios = [], {}
         for index, job in enumerate(jobs_of(group)):
             if arguments.k in job.name and (job.on_cpu if on_cpu else job.on_gpu):
                 wide, narrow = (
                     _in_fresh_process(measure, group, index, x64) for x64 in (True, False)
                 )
                 lines.append(table.rows(job.name, wide, narrow))
+                ratios[lines[-1]] = min(wide.peers.values(), default=0) / wide.warm
                 print(lines[-1] if lines[1:] else f"\n{table.HEADER}\n{lines[0]}", flush=True)
         if arguments.write and lines:
-            text = "\n".join([table.HEADER, *lines, "", table.caption(wide.device)])
-            table.write(group if on_cpu else f"{group}_on_a_GPU", text)
+            section = group if on_cpu else f"{group}_on_a_GPU"
+            if group == "survey":
+                lines.sort(key=ratios.get)
+                section += f"_JAX_{'.'.join(jax.__version__.split('.')[:2])}"
+            table.write(section, "\n".join([table.HEADER, *lines, "", table.caption(wide.device)]))
 
 
 def _in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:

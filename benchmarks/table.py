@@ -38,7 +38,7 @@ def write(section: str, table: str) -> None:
     start, end = f"<!-- {section} -->", f"<!-- /{section} -->"
     page = PAGE.read_text(encoding="utf-8")
     if start not in page:
-        page += f"\n## {section.replace('_', ' ').capitalize()}\n\n{start}{end}\n"
+        page += f"\n## {section[0].upper()}{section[1:].replace('_', ' ')}\n\n{start}{end}\n"
     block = re.compile(f"{re.escape(start)}.*{re.escape(end)}", re.DOTALL)
     PAGE.write_text(block.sub(lambda _: f"{start}\n{table}\n{end}", page), encoding="utf-8")
 

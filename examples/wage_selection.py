@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 import jaxsplines as js
+from jaxsplines import plot
 
 men = pd.read_csv(Path(__file__).parent / "data" / "wage.csv")
 dfs = np.arange(1, 11)
@@ -20,9 +21,7 @@ print(table.to_string(index=False, float_format="{:.1f}".format))
 print(f"Lowest error: df = {dfs[lowest]}. Simplest within one standard error: df = {dfs[simplest]}")
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.8), layout="constrained")
-left.errorbar(dfs, scores, errors, fmt="o-", color="0.4", capsize=3, markersize=4)
-left.axhline(scores[lowest] + errors[lowest], color="0.4", linestyle=":", label="lowest + 1 SE")
-left.set(xlabel="Degrees of freedom", ylabel="Ten-fold mean squared error", xticks=dfs)
+plot.scores(chosen, left, labels=dfs).set_xlabel("Degrees of freedom")
 
 ages = np.linspace(18, 80, 200)
 means = men.groupby("age").wage.mean()
@@ -32,10 +31,8 @@ fits = {
     "one-SE rule": (simplest, chosen.fit),
 }
 for name, (index, fit) in fits.items():
-    (line,) = right.plot(ages, fit(ages), label=f"{name}, df = {dfs[index]}")
-    left.plot(dfs[index], scores[index], "o", color=line.get_color(), markersize=9, zorder=3)
+    right.plot(ages, fit(ages), label=f"{name}, df = {dfs[index]}")
 right.set(xlabel="Age", ylabel="Wage ($1000)")
-left.legend(frameon=False)
 right.legend(frameon=False)
 figure.savefig("wage_selection.png", dpi=100)
 print("Saved wage_selection.png")

@@ -39,8 +39,9 @@ def test_wage_fits_and_inference_match_r(name, dtype, tol):
     relative = rounding if name == "poly15" and dtype == np.float64 else 10 * tol
     assert_close(np.asarray(fit.leverage)[r["rows0"]], r["leverage_at_rows"], rtol=relative)
     lower, upper = fit.interval(grid)
-    assert_close(lower, r["conf95_lower"], atol=error)
-    assert_close(upper, r["conf95_upper"], atol=error)
+    half_width = (np.array(r["conf95_upper"]) - r["conf95_lower"]) / 2
+    assert_close((upper - lower) / 2, half_width, rtol=relative)
+    assert_close((upper + lower) / 2, r["fit"], atol=error)
     if name == "truncated_power_25_40_60":
         assert_close(fit.coefficients, r["coef"], rtol=100 * tol)
         assert_close(np.sqrt(np.diag(fit.covariance)), r["coef_se"], rtol=100 * tol)

@@ -41,10 +41,7 @@ def directions(point, rng):
     """Along each argument in turn. x moves less, since its gaps are small."""
     for name, value in point.items():
         change = rng.normal(size=value.shape) * (0.02 if name in ("x", "knots") else 1)
-        yield {
-            other: change * (other == name) if other == name else 0 * np.nan_to_num(point[other])
-            for other in point
-        }
+        yield {other: np.zeros_like(point[other]) for other in point} | {name: change}
 
 
 def difference(function, point, direction, step):
@@ -64,10 +61,10 @@ CASES = {
     "exact, edf": {"edf": 6.0},
     "exact, shared gcv": {"criterion": "gcv", "shared": True},
     "basis, reml": {"in_basis": True},
-    "X1": {"criterion": "loocv"},
-    "X2": {"in_basis": True, "lam": 1e-3, "bands": True},
-    "X3": {"lam": 0.0},
-    "X4": {"lam": np.inf},
+    "exact, loocv": {"criterion": "loocv"},
+    "basis, given lam": {"in_basis": True, "lam": 1e-3, "bands": True},
+    "interpolant": {"lam": 0.0},
+    "line": {"lam": np.inf},
 }
 
 

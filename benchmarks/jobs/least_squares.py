@@ -14,7 +14,7 @@ from benchmarks.job import Case, Job, Peer, assert_agree
 _POINTS_FOR_A_LOOP = 2**18
 
 
-def _data(series: int, points: int, shared: bool) -> tuple[np.ndarray, np.ndarray]:
+def noisy_sines(series: int, points: int, shared: bool) -> tuple[np.ndarray, np.ndarray]:
     rng = np.random.default_rng(0)
     x = (np.arange(points) + rng.uniform(0.01, 0.99, (1 if shared else series, points))) / points
     y = rng.standard_normal((series, points))
@@ -54,14 +54,14 @@ def _normal_equations(x: np.ndarray, y: np.ndarray, knot_vector: np.ndarray) -> 
 
 
 def own_x(series: int = 4096, points: int = 256, knots: int = 16) -> Case:
-    (x, y), (basis, knot_vector) = _data(series, points, False), _uniform(knots)
+    (x, y), (basis, knot_vector) = noisy_sines(series, points, False), _uniform(knots)
     inner = knot_vector[4:-4]
     peer = _splrep_loop(y, lambda splrep, i: splrep(x[i], y[i], t=inner, xb=0, xe=1))
     return Case(lambda: js.fit(x, y, basis), [peer])
 
 
 def own_quantiles(shuffled: bool) -> Case:
-    x, y = _data(4096, 256, False)
+    x, y = noisy_sines(4096, 256, False)
     if shuffled:
         order = np.random.default_rng(1).random(x.shape).argsort()
         x, y = (np.take_along_axis(a, order, axis=1) for a in (x, y))
@@ -76,7 +76,7 @@ def own_quantiles(shuffled: bool) -> Case:
 
 
 def shared_with_gaps(series: int = 4096, points: int = 256, knots: int = 16) -> Case:
-    (x, y), (basis, knot_vector) = _data(series, points, True), _uniform(knots)
+    (x, y), (basis, knot_vector) = noisy_sines(series, points, True), _uniform(knots)
     y[np.random.default_rng(1).random(y.shape) < 0.1] = np.nan
 
     def one(splrep: Any, i: int) -> Any:
@@ -87,13 +87,13 @@ def shared_with_gaps(series: int = 4096, points: int = 256, knots: int = 16) -> 
 
 
 def shared(series: int = 4096, points: int = 256, knots: int = 16) -> Case:
-    (x, y), (basis, knot_vector) = _data(series, points, True), _uniform(knots)
+    (x, y), (basis, knot_vector) = noisy_sines(series, points, True), _uniform(knots)
     y = y[0] if series == 1 else y
     return Case(lambda: js.fit(x, y, basis), [_normal_equations(x, y, knot_vector)])
 
 
 def on_device(series: int = 100_000, points: int = 1024) -> Case:
-    x, y = map(jnp.asarray, _data(series, points, False))
+    x, y = map(jnp.asarray, noisy_sines(series, points, False))
     basis, knot_vector = _uniform(16)
     peers = [*fit_baselines(x, y, knot_vector, series // 20), copy_baseline(x, y)]
     return Case(lambda: js.fit(x, y, basis), peers)

@@ -26,7 +26,7 @@ from jaxsplines._fitting.result import Fit
 from jaxsplines._fitting.smoothing import smooth
 from jaxsplines._inputs.arrays import as_array
 from jaxsplines._searches.free_knots import fit_free_knots
-from jaxsplines._splines.basis import Basis
+from jaxsplines._splines.basis import Basis, require_basis
 
 _FLOATS = (np.float64, np.float32)
 _SHORTEST_PADDING = 256
@@ -209,8 +209,8 @@ def _positions(values: Any, name: str) -> np.ndarray:
 
 
 def _check_settings(basis: Any, lam: Any, needs_basis: bool = True) -> None:
-    if not isinstance(basis, Basis) and (needs_basis or basis is not None):
-        raise TypeError(f"basis must be a basis such as js.BSplineBasis(8), got {basis!r}.")
+    if needs_basis or basis is not None:
+        require_basis(basis)
     if basis is not None and basis.batch_shape:
         raise ValueError("basis must have one domain and one set of knots, not one per series.")
     if np.ndim(lam):

@@ -7,45 +7,69 @@ to the fields of these classes, or to what a field means needs a new `VERSION`, 
 
 import dataclasses
 
+from jaxsplines._fitting.constraints import ConstrainedEstimator
 from jaxsplines._fitting.data import Data
 from jaxsplines._fitting.estimator import BandPosterior, Estimator
 from jaxsplines._fitting.exact import ExactEstimator, ExactPosterior
+from jaxsplines._fitting.generalised import FamilyEstimator
 from jaxsplines._fitting.lam import Lam
 from jaxsplines._fitting.penalised import PenalisedEstimator, PenalisedPosterior
+from jaxsplines._fitting.regression import LeastSquares
 from jaxsplines._fitting.result import Fit, _Kept
 from jaxsplines._inputs.axis import Axis
 from jaxsplines._kernels.exact import Curve
+from jaxsplines._kernels.families import LikelihoodSums
 from jaxsplines._kernels.residuals import Sums
 from jaxsplines._kernels.tails import Tails
+from jaxsplines._searches.additive_result import AdditiveFit
+from jaxsplines._searches.additive_solver import Rows
+from jaxsplines._searches.knot_estimator import KnotEstimator, KnotHistory, KnotPosterior
 from jaxsplines._searches.selection import Selection
+from jaxsplines._searches.terms import Label
 from jaxsplines._splines.bsplines import BSplineBasis, PeriodicBasis
 from jaxsplines._splines.natural import NaturalBasis
 from jaxsplines._splines.penalty import Roughness
 from jaxsplines._splines.ragged_periodic import RaggedPeriodicBasis
 from jaxsplines._splines.spline import Spline
 from jaxsplines._splines.truncated_power import TruncatedPowerBasis
+from jaxsplines.nn._grid import Grid
+from jaxsplines.nn._kan import KANLayer
+from jaxsplines.nn._learnable import LearnableSpline
 
 VERSION = 1
 
 # The names are the file's, and stay as they are if a class is renamed or moved.
 CLASSES: dict[str, type] = {
+    "AdditiveFit": AdditiveFit,
     "Axis": Axis,
     "BSplineBasis": BSplineBasis,
     "BandPosterior": BandPosterior,
+    "ConstrainedEstimator": ConstrainedEstimator,
     "Curve": Curve,
     "Data": Data,
     "Estimator": Estimator,
     "ExactEstimator": ExactEstimator,
     "ExactPosterior": ExactPosterior,
+    "FamilyEstimator": FamilyEstimator,
     "Fit": Fit,
+    "Grid": Grid,
+    "KANLayer": KANLayer,
     "Kept": _Kept,
+    "KnotEstimator": KnotEstimator,
+    "KnotHistory": KnotHistory,
+    "KnotPosterior": KnotPosterior,
+    "Label": Label,
     "Lam": Lam,
+    "LearnableSpline": LearnableSpline,
+    "LeastSquares": LeastSquares,
+    "LikelihoodSums": LikelihoodSums,
     "NaturalBasis": NaturalBasis,
     "PenalisedEstimator": PenalisedEstimator,
     "PenalisedPosterior": PenalisedPosterior,
     "PeriodicBasis": PeriodicBasis,
     "RaggedPeriodicBasis": RaggedPeriodicBasis,
     "Roughness": Roughness,
+    "Rows": Rows,
     "Selection": Selection,
     "Spline": Spline,
     "Sums": Sums,

@@ -1,7 +1,7 @@
 """Bring a float64 result into a process that has x64 off."""
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -9,10 +9,19 @@ import numpy as np
 from jaxsplines._fitting.data import Data
 from jaxsplines._fitting.result import Fit
 from jaxsplines._inputs.axis import Axis
+from jaxsplines._inputs.pytrees import replace
 from jaxsplines._kernels.evaluation import domain_of
 from jaxsplines._kernels.exact import Curve
+from jaxsplines._searches.additive_result import AdditiveFit
+from jaxsplines._searches.knot_estimator import KnotHistory
 from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.spline import Spline
+
+
+class _Column(NamedTuple):
+    basis: Basis
+    x: jax.Array
+
 
 # The fields that hold offsets on the axis of the spline, basis or fit that contains them.
 _POSITIONS: dict[type, tuple[str, ...]] = {
@@ -20,6 +29,8 @@ _POSITIONS: dict[type, tuple[str, ...]] = {
     Basis: ("_knots", "_domain"),
     Data: ("x",),
     Curve: ("x",),
+    _Column: ("x",),
+    KnotHistory: ("knots",),
 }
 
 
@@ -59,14 +70,26 @@ def _narrowed(leaf: jax.Array) -> jax.Array:
 
 
 def _has_axis(node: Any) -> bool:
-    return isinstance(node, Spline | Basis | Fit)
+    return isinstance(node, Spline | Basis | Fit | AdditiveFit)
+
+
+def _with_near_origins(fit: AdditiveFit) -> AdditiveFit:
+    """Each term has an axis of its own."""
+    if fit._rows is None:
+        return replace(fit, _bases=tuple(map(_with_near_origin, fit._bases)))
+    pairs = zip(fit._bases, fit._rows.columns, strict=True)
+    terms = [_with_near_origin(_Column(*pair)) for pair in pairs]
+    rows = fit._rows._replace(columns=tuple(term.x for term in terms))
+    return replace(fit, _bases=tuple(term.basis for term in terms), _rows=rows)
 
 
 def _with_near_origin(owner: Any) -> Any:
+    if isinstance(owner, AdditiveFit):
+        return _with_near_origins(owner)
     if isinstance(owner, Spline):
         axis, domain = owner._axis, domain_of(owner._knot_vector, owner.degree)
     else:
-        basis = owner._basis if isinstance(owner, Fit) else owner
+        basis = owner._basis if isinstance(owner, Fit) else getattr(owner, "basis", owner)
         if not isinstance(basis, Basis) or basis._domain is None:
             return owner
         axis, domain = basis._known_axis, basis._domain

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxsplines._fitting.data import Data
+from jaxsplines._fitting.data import Outcome, Task
 from jaxsplines._fitting.estimator import Estimator, Posterior
 from jaxsplines._fitting.generalised import FamilyEstimator
 from jaxsplines._fitting.lam import Lam
@@ -31,7 +31,7 @@ from jaxsplines._kernels.reweighting import Reweighting
 from jaxsplines._kernels.screening import Points, Screening, screen
 from jaxsplines._kernels.series_map import map_series
 from jaxsplines._kernels.space import Space
-from jaxsplines._kernels.status import Status, flag, has, merge
+from jaxsplines._kernels.status import Status, edf_unless_failed, flag, merge
 from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.natural import NaturalBasis
 from jaxsplines._splines.penalty import Roughness
@@ -129,7 +129,7 @@ class _Problem:
     def leverage(self, points: Points, basis: Basis, lam: Lam | None, bound: Array) -> Array:
         """The slope of each fitted value in its own y, while the same inequalities bind."""
         breaks, series = basis._breaks(jnp.float64)[0], len(bound)
-        failed = jnp.broadcast_to(screen(points).failed, series)
+        failed = screen(points, series).failed
         x, y, weights = points.made_safe(jnp.zeros(series), failed, breaks)
         design = make_design(self.space, breaks, x, series)
         gram, transpose = jax.vjp(lambda weights: design.normal_equations(weights, y)[0], weights)
@@ -176,15 +176,10 @@ class ConstrainedEstimator(Estimator):
         return map_series(problem.leverage, *operands, lam, self.bound, **tiling)
 
 
-def fit_constrained(
-    data: Data, basis: Basis, rounded_from: Array, constraint: str, *, points_outside: bool = True
-) -> Fit:
+def fit_constrained(task: Task, constraint: str) -> Fit:
     """`fit` with a constraint, on what `prepare` returned, without reporting."""
-    space = dataclasses.replace(basis._space, points_outside=points_outside)
-    problem = _Problem(space, constraint, None)
-    (status, edf, coefficients, bound), n_points = _fit(problem, data, basis, rounded_from)
-    estimator = ConstrainedEstimator(Estimator(), bound, constraint)
-    return Fit(status, edf, n_points, coefficients, basis, estimator, data)
+    outcome, bound = _fit(constraint, task)
+    return Fit._of(task, outcome, ConstrainedEstimator(Estimator(), bound, constraint))
 
 
 def constrain(free: Fit, constraint: str | None) -> Fit:
@@ -211,21 +206,13 @@ def _series(*operands: Any) -> int:
     return max(len(leaf) for leaf in jax.tree.leaves(operands))
 
 
-def _with_status(optimum: _Optimum, status: Array) -> _Optimum:
-    edf = jnp.where(has(status, Status.FAILED), jnp.nan, optimum.edf)
-    return optimum._replace(status=status, edf=edf)
-
-
 @functools.partial(jax.jit, static_argnums=0)
-def _fit(
-    problem: _Problem, data: Data, basis: Basis, rounded_from: Array
-) -> tuple[_Optimum, Array]:
-    operands, tiling = tiled(problem.space, data.points, basis)
-    kernel = functools.partial(problem.least_squares, dtype=data.y.dtype)
-    optimum, screening = map_series(kernel, *operands, None, **tiling)
-    others = optimum.status | data.coarse_x(basis, rounded_from)
-    status = merge(screening.status, basis._breaks(data.y.dtype)[1], others)
-    return _with_status(optimum, status), screening.n_points
+def _fit(constraint: str, task: Task) -> tuple[Outcome, Array]:
+    problem = _Problem(task.space, constraint, None)
+    operands, tiling = tiled(task.space, task.data.points, task.basis)
+    kernel = functools.partial(problem.least_squares, dtype=task.data.y.dtype)
+    (status, edf, coefficients, bound), screening = map_series(kernel, *operands, None, **tiling)
+    return task.outcome(screening, status, edf, coefficients), bound
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -235,8 +222,8 @@ def _refit(problem: _Problem, free: Fit, lam: Lam | None) -> _Optimum:
         kernel = functools.partial(problem.least_squares, dtype=free.edf.dtype)
         optimum, _ = map_series(kernel, *operands, lam, **tiling)
     else:
-        kernel = functools.partial(problem.most_likely, FAMILIES[free.family])
-        optimum = map_series(kernel, *operands, lam, free._offset, free._failed, **tiling)
+        iterate = functools.partial(problem.most_likely, FAMILIES[free.family])
+        optimum = map_series(iterate, *operands, lam, free._offset, free._failed, **tiling)
     # A curve that diverges when it is free may well not under the constraint.
-    status = free.status & ~Status.SEPARATED.value
-    return _with_status(optimum, merge(status, jnp.int32(0), optimum.status))
+    status = merge(free.status & ~Status.SEPARATED.value, optimum.status)
+    return optimum._replace(status=status, edf=edf_unless_failed(optimum.edf, status))

@@ -4,19 +4,21 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsplines._inputs.arrays import batch_shape, float_dtype, to_device, with_rank
+from jaxsplines._inputs.pytrees import pytree, static
 from jaxsplines._inputs.samples import as_samples
 from jaxsplines._kernels.design import tile_footprint
 from jaxsplines._kernels.screening import Points, equal_weights, flag_coarse_x
 from jaxsplines._kernels.series_map import map_series
 from jaxsplines._kernels.space import Space
-from jaxsplines._splines.basis import Basis
+from jaxsplines._kernels.status import edf_unless_failed, merge
+from jaxsplines._splines.basis import Basis, require_basis
 
 
 @jax.tree_util.register_dataclass
@@ -37,32 +39,61 @@ class Data:
         weights = equal_weights(self.y) if self.weights is None else self.weights
         return Points(self.x, self.y, weights)
 
-    def coarse_x(self, basis: Basis, rounded_from: Array) -> Array:
+
+class Outcome(NamedTuple):
+    """The leading fields of a `Fit`."""
+
+    status: Array
+    edf: Array
+    n_points: Array
+    coefficients: Array
+
+
+@pytree
+class Task:
+    """A fitter's checked arguments: the data, and a placed basis of the same batch rank."""
+
+    data: Data
+    basis: Basis
+    rounded_from: Array
+    """How much larger than its offsets x was when it was rounded to its dtype."""
+    points_outside: bool = static()
+    """False promises that the domain holds every point, which saves time."""
+
+    @property
+    def space(self) -> Space:
+        return dataclasses.replace(self.basis._space, points_outside=self.points_outside)
+
+    def breaks(self) -> tuple[Array, Array]:
+        """The basis' breaks and flags."""
+        return self.basis._breaks(self.data.y.dtype)
+
+    def coarse_x(self) -> Array:
         """Flag the series whose x is too far from zero, for its range, to be float32."""
-        if self.x.dtype != jnp.float32:
+        x, _, weights = self.data.points
+        if x.dtype != jnp.float32:
             return jnp.int32(0)
-        domain = jnp.asarray(basis._domain, self.x.dtype)
-        arrays = lax.stop_gradient((self.x, self.points.weights, rounded_from, domain))
-        return map_series(flag_coarse_x, *arrays, rank=self.rank, dtype=self.x.dtype)
+        domain = jnp.asarray(self.basis._domain, x.dtype)
+        arrays = lax.stop_gradient((x, weights, self.rounded_from, domain))
+        return map_series(flag_coarse_x, *arrays, rank=self.data.rank, dtype=x.dtype)
+
+    def outcome(self, screening: Any, others: Array, edf: Array, coefficients: Array) -> Outcome:
+        """Join the flags of the data, the basis and the solver; failed series have no edf."""
+        status = merge(screening.status, self.breaks()[1], others, self.coarse_x())
+        return Outcome(status, edf_unless_failed(edf, status), screening.n_points, coefficients)
 
 
-def prepare(x: Any, y: Any, weights: Any, basis: Basis) -> tuple[Data, Basis, Array]:
-    """Convert and check a fitter's arguments, and place the basis.
-
-    Returns:
-        The data; the placed basis, with the same batch rank; and for `Data.coarse_x`, how
-        much larger than its offsets x was when it was rounded to its dtype.
-    """
-    if not isinstance(basis, Basis):
-        raise TypeError(f"basis must be a basis such as js.BSplineBasis(8), got {basis!r}.")
+def prepare(x: Any, y: Any, weights: Any, basis: Basis) -> Task:
+    """Convert and check a fitter's arguments, and place the basis."""
+    require_basis(basis)
     x, y, weights = as_samples(x, y, weights)
     rank = len(batch_shape(x=x, y=y, weights=weights, knots=basis._knots, domain=basis._domain))
     dtype = float_dtype(x, y, weights)
     y, weights = (None if a is None else to_device(with_rank(a, rank), dtype) for a in (y, weights))
     placed, offsets = basis._place(with_rank(x, rank), weights, dtype)
-    data = Data(offsets, y, weights)
     narrow_already = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= 4
-    return data, placed, placed._known_axis.origin[..., 0] * narrow_already
+    rounded_from = placed._known_axis.origin[..., 0] * narrow_already
+    return Task(Data(offsets, y, weights), placed, rounded_from, basis._domain is not None)
 
 
 def map_over_design(

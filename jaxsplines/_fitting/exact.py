@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._fitting.data import Data, prepare
+from jaxsplines._fitting.data import Data, Outcome, Task, prepare
 from jaxsplines._fitting.estimator import Estimator, Posterior
 from jaxsplines._fitting.lam import Lam, Smoothness
 from jaxsplines._fitting.penalised import PenalisedEstimator
@@ -18,8 +18,6 @@ from jaxsplines._kernels.exact import Curve, ExactSmoother, Grid, arrange, spect
 from jaxsplines._kernels.residuals import Sums, sums_of
 from jaxsplines._kernels.screening import Points
 from jaxsplines._kernels.series_map import map_series
-from jaxsplines._kernels.status import Status, has, merge
-from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.natural import NaturalBasis
 from jaxsplines._splines.penalty import Roughness
 
@@ -87,18 +85,15 @@ class ExactEstimator(Estimator):
 
 def smooth_exactly(x: Any, y: Any, weights: Any, smoothness: Smoothness) -> Fit:
     """`smooth` without a basis, and without reporting."""
-    data, line, rounded_from = prepare(x, y, weights, NaturalBasis(0))
+    task = prepare(x, y, weights, NaturalBasis(0))
+    data = task.data
     if data.x.shape[-1] < 2:
         raise ValueError(f"A smoothing spline needs at least 2 points, got {data.x.shape[-1]}.")
     grid, knots, counts = _arrange(data)
     lam, lam_status = _settle(data, grid, smoothness)
-    *results, curve = _solve(data, grid, lam, lam_status, line, rounded_from)
-    status, edf, n_points, coefficients = results
-    basis, estimator = (
-        replace(line, _knots=knots, n_knots=knots.shape[-1]),
-        ExactEstimator(lam, curve),
-    )
-    return Fit(status, edf, n_points, coefficients, basis, estimator, data, counts)
+    outcome, curve = _solve(task, grid, lam, lam_status)
+    basis = replace(task.basis, _knots=knots, n_knots=knots.shape[-1])
+    return Fit._of(replace(task, basis=basis), outcome, ExactEstimator(lam, curve), counts)
 
 
 @jax.jit
@@ -123,21 +118,16 @@ def _settle(data: Data, grid: Grid, smoothness: Smoothness) -> tuple[Lam, Array]
 
 
 @jax.jit
-def _solve(
-    data: Data, grid: Grid, lam: Lam, lam_status: Array, line: Basis, rounded_from: Array
-) -> tuple[Array, Array, Array, Array, Curve]:
+def _solve(task: Task, grid: Grid, lam: Lam, lam_status: Array) -> tuple[Outcome, Curve]:
     def kernel(points: Points, grid: Grid, lam: Lam) -> tuple:
         smoother = ExactSmoother(points, grid)
         curve, edf = smoother.solve(lam.strength(smoother.log_unit))
-        coefficients, screening = curve.bspline_coefficients(grid.firsts), smoother.screening
-        return screening.status, edf, screening.n_points, coefficients, curve[1:]
+        return smoother.screening, edf, curve.bspline_coefficients(grid.firsts), curve[1:]
 
+    data = task.data
     results = map_series(kernel, data.points, grid, lam, rank=data.rank, dtype=data.y.dtype)
-    of_data, edf, n_points, coefficients, terms = results
-    others = merge(lam_status, jnp.int32(0), data.coarse_x(line, rounded_from))
-    status = merge(of_data, jnp.int32(0), others)
-    edf = jnp.where(has(status, Status.FAILED), jnp.nan, edf)
-    return status, edf, n_points, coefficients, Curve(grid.x, *terms)
+    screening, edf, coefficients, terms = results
+    return task.outcome(screening, lam_status, edf, coefficients), Curve(grid.x, *terms)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsplines._fitting.data import Data
+from jaxsplines._fitting.data import Data, Outcome, Task
 from jaxsplines._fitting.estimator import Estimator, Posterior
 from jaxsplines._fitting.lam import Lam, Smoothness
 from jaxsplines._fitting.penalised import PenalisedEstimator, tiled
@@ -21,7 +21,7 @@ from jaxsplines._kernels.family_smoother import FamilySmoother
 from jaxsplines._kernels.screening import Points
 from jaxsplines._kernels.series_map import map_series
 from jaxsplines._kernels.space import Space
-from jaxsplines._kernels.status import Status, has, merge
+from jaxsplines._kernels.status import merge
 from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.penalty import Roughness
 
@@ -70,35 +70,26 @@ def with_offset(fit: Fit, offset: AnyArray | None) -> Fit:
     return replace(fit, _offset=_on_device(offset, fit._require_data("offset")))
 
 
-def fit_family(
-    data: Data, basis: Basis, rounded_from: Array, family: str, offset: AnyArray | None
-) -> Fit:
+def fit_family(task: Task, family: str, offset: AnyArray | None) -> Fit:
     """`fit` for a family, on what `prepare` returned, without reporting."""
     # Every basis has a penalty of order 0, and lam = 0 switches it off.
     nothing = Roughness("derivative", 0), Smoothness.checked(0.0, None, "reml", False)
-    fit = smooth_family(data, basis, rounded_from, family, offset, *nothing)
+    fit = smooth_family(task, family, offset, *nothing)
     return replace(fit, _estimator=FamilyEstimator(Estimator(), family))
 
 
 def smooth_family(
-    data: Data,
-    basis: Basis,
-    rounded_from: Array,
-    family: str,
-    offset: AnyArray | None,
-    roughness: Roughness,
-    smoothness: Smoothness,
+    task: Task, family: str, offset: AnyArray | None, roughness: Roughness, smoothness: Smoothness
 ) -> Fit:
     """`smooth` for a family, on what `prepare` returned, without reporting."""
     if smoothness.criterion == "loocv":
         raise ValueError(
             f'criterion="loocv" needs Gaussian errors. For family={family!r} use "reml" or "gcv".'
         )
-    offset = None if offset is None else _on_device(offset, data)
-    *results, lam = _smooth(family, roughness, data, offset, basis, rounded_from, smoothness)
-    status, edf, n_points, coefficients = results
+    offset = None if offset is None else _on_device(offset, task.data)
+    outcome, lam = _smooth(family, roughness, task, offset, smoothness)
     estimator = FamilyEstimator(PenalisedEstimator(lam, roughness), family)
-    return Fit(status, edf, n_points, coefficients, basis, estimator, data)
+    return Fit._of(task, outcome, estimator)
 
 
 def _on_device(offset: AnyArray, data: Data) -> Array:
@@ -107,32 +98,22 @@ def _on_device(offset: AnyArray, data: Data) -> Array:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _smooth(
-    family: str,
-    roughness: Roughness,
-    data: Data,
-    offset: Array | None,
-    basis: Basis,
-    rounded_from: Array,
-    smoothness: Smoothness,
-) -> tuple[Array, Array, Array, Array, Lam]:
-    space = basis._space
+    family: str, roughness: Roughness, task: Task, offset: Array | None, smoothness: Smoothness
+) -> tuple[Outcome, Lam]:
+    space = task.space
 
     def build(points: Points, basis: Basis, offset: Array | None) -> FamilySmoother:
         breaks, penalty = basis._breaks(jnp.float64)[0], roughness.on(basis)
         offset = jnp.zeros((1, 1)) if offset is None else offset
         return FamilySmoother(FAMILIES[family], space, points, offset, breaks, penalty)
 
-    def kernel(lam: Lam, *operands: Any) -> tuple[Array, ...]:
+    def kernel(lam: Lam, *operands: Any) -> tuple:
         smoother = build(*operands)
         unknowns, edf, status = smoother.solve(lam.strength(smoother.log_unit))
         coefficients = space.bspline_coefficients(unknowns, smoother.breaks).T
-        return smoother.screening.status, status, edf, smoother.screening.n_points, coefficients
+        return smoother.screening, status, edf, coefficients
 
-    operands, tiling = tiled(space, data.points, basis)
+    operands, tiling = tiled(space, task.data.points, task.basis)
     lam, lam_status = smoothness.settle(build, *operands, offset, **tiling)
-    of_data, of_solve, edf, n_points, coefficients = map_series(
-        kernel, lam, *operands, offset, **tiling
-    )
-    others = merge(lam_status, jnp.int32(0), of_solve | data.coarse_x(basis, rounded_from))
-    status = merge(of_data, basis._breaks(edf.dtype)[1], others)
-    return status, jnp.where(has(status, Status.FAILED), jnp.nan, edf), n_points, coefficients, lam
+    screening, of_solve, edf, coefficients = map_series(kernel, lam, *operands, offset, **tiling)
+    return task.outcome(screening, merge(lam_status, of_solve), edf, coefficients), lam

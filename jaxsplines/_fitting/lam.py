@@ -17,7 +17,7 @@ from jaxsplines._inputs.pytrees import pytree, static
 from jaxsplines._kernels.arithmetic import divide_or_zero
 from jaxsplines._kernels.criteria import CRITERIA, Smoother
 from jaxsplines._kernels.line_search import Score, find_root, minimise
-from jaxsplines._kernels.series_map import derivative_on_tile, map_series
+from jaxsplines._kernels.series_map import derivative_on_tile, map_series, no_change
 from jaxsplines._kernels.status import Status, flag
 
 # A target edf may lie this far beyond the ends of the search, in log(lam).
@@ -260,7 +260,7 @@ def _choose_jvp(search: _Search, primals: Any, tangents: Any) -> tuple[_Choice, 
         return -mantissa * divide_or_zero(1, jnp.where(interior, slope[1], 0)) * pull
 
     change = search.map(kernel, (choice, primals[0], target_change), (leaves, moving))
-    constant = jax.tree.map(lambda a: np.zeros(a.shape, jax.dtypes.float0), choice)
+    constant = no_change(choice)
     return choice, constant._replace(lam=constant.lam._replace(mantissa=change))
 
 

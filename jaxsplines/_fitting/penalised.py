@@ -1,6 +1,5 @@
 """Penalised least squares in a given basis."""
 
-import dataclasses
 import functools
 import math
 from typing import Any
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsplines._fitting.data import Data
+from jaxsplines._fitting.data import Outcome, Task
 from jaxsplines._fitting.estimator import BandPosterior, Estimator, Posterior
 from jaxsplines._fitting.lam import Lam, Smoothness
 from jaxsplines._fitting.result import Fit
@@ -20,7 +19,7 @@ from jaxsplines._kernels.penalised import BasisSmoother, Inverse
 from jaxsplines._kernels.screening import Points
 from jaxsplines._kernels.series_map import map_series
 from jaxsplines._kernels.space import Space
-from jaxsplines._kernels.status import Status, has, merge
+from jaxsplines._kernels.status import merge
 from jaxsplines._kernels.variance import root_of
 from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.penalty import Roughness
@@ -78,21 +77,11 @@ class PenalisedEstimator(Estimator):
         return map_series(kernel, *operands, self.weight, **tiling)
 
 
-def smooth_in_basis(
-    data: Data,
-    basis: Basis,
-    rounded_from: Array,
-    roughness: Roughness,
-    smoothness: Smoothness,
-    *,
-    points_outside: bool = True,
-) -> Fit:
+def smooth_in_basis(task: Task, roughness: Roughness, smoothness: Smoothness) -> Fit:
     """`smooth` on what `prepare` returned, without reporting."""
-    space = dataclasses.replace(basis._space, points_outside=points_outside)
-    lam, lam_status = _settle(space, roughness, data, basis, smoothness)
-    results = _solve(space, roughness, data, basis, rounded_from, lam, lam_status)
-    status, edf, n_points, coefficients = results
-    return Fit(status, edf, n_points, coefficients, basis, PenalisedEstimator(lam, roughness), data)
+    lam, lam_status = _settle(roughness, task, smoothness)
+    outcome = _solve(roughness, task, lam, lam_status)
+    return Fit._of(task, outcome, PenalisedEstimator(lam, roughness))
 
 
 def tiled(
@@ -110,35 +99,24 @@ def _smoother(space: Space, roughness: Roughness, points: Points, basis: Basis) 
     return BasisSmoother(space, points, basis._breaks(jnp.float64)[0], roughness.on(basis))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _settle(
-    space: Space, roughness: Roughness, data: Data, basis: Basis, smoothness: Smoothness
-) -> tuple[Lam, Array]:
-    operands, tiling = tiled(space, data.points, basis)
-    return smoothness.settle(functools.partial(_smoother, space, roughness), *operands, **tiling)
+@functools.partial(jax.jit, static_argnums=0)
+def _settle(roughness: Roughness, task: Task, smoothness: Smoothness) -> tuple[Lam, Array]:
+    operands, tiling = tiled(task.space, task.data.points, task.basis)
+    build = functools.partial(_smoother, task.space, roughness)
+    return smoothness.settle(build, *operands, **tiling)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _solve(
-    space: Space,
-    roughness: Roughness,
-    data: Data,
-    basis: Basis,
-    rounded_from: Array,
-    lam: Lam,
-    lam_status: Array,
-) -> tuple[Array, Array, Array, Array]:
-    operands, tiling = tiled(space, data.points, basis)
+@functools.partial(jax.jit, static_argnums=0)
+def _solve(roughness: Roughness, task: Task, lam: Lam, lam_status: Array) -> Outcome:
+    space = task.space
+    operands, tiling = tiled(space, task.data.points, task.basis)
 
-    def kernel(points: Points, basis: Basis, lam: Lam) -> tuple[Array, ...]:
+    def kernel(points: Points, basis: Basis, lam: Lam) -> tuple:
         smoother = _smoother(space, roughness, points, basis)
         solution = smoother.equations.solve(lam.strength(smoother.log_unit), smoother.projected)
         coefficients = space.bspline_coefficients(solution.unknowns, smoother.breaks)
         coefficients += smoother.level[None]
-        screening = smoother.screening
-        return screening.status, solution.status, solution.edf, screening.n_points, coefficients.T
+        return smoother.screening, solution.status, solution.edf, coefficients.T
 
-    of_data, of_solve, edf, n_points, coefficients = map_series(kernel, *operands, lam, **tiling)
-    others = merge(lam_status, jnp.int32(0), of_solve | data.coarse_x(basis, rounded_from))
-    status = merge(of_data, basis._breaks(edf.dtype)[1], others)
-    return status, jnp.where(has(status, Status.FAILED), jnp.nan, edf), n_points, coefficients
+    screening, of_solve, edf, coefficients = map_series(kernel, *operands, lam, **tiling)
+    return task.outcome(screening, merge(lam_status, of_solve), edf, coefficients)

@@ -1,16 +1,14 @@
 """Regression splines: weighted least squares in a given basis."""
 
-import dataclasses
 import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxsplines._fitting.constraints import check_constraint, constrain, fit_constrained
-from jaxsplines._fitting.data import Data, map_over_design, prepare
+from jaxsplines._fitting.data import Outcome, Task, map_over_design, prepare
 from jaxsplines._fitting.estimator import Estimator
 from jaxsplines._fitting.generalised import fit_family, with_offset
 from jaxsplines._fitting.report import report
@@ -21,9 +19,9 @@ from jaxsplines._kernels.least_squares import Solution, least_squares
 from jaxsplines._kernels.residuals import Sums, sum_over_points
 from jaxsplines._kernels.screening import Points
 from jaxsplines._kernels.sensitivity import solution_tangent, sums_tangent
-from jaxsplines._kernels.series_map import without_zeros
+from jaxsplines._kernels.series_map import no_change, without_zeros
 from jaxsplines._kernels.space import Space
-from jaxsplines._kernels.status import Status, has, merge
+from jaxsplines._kernels.status import Status
 from jaxsplines._splines.basis import Basis
 
 
@@ -65,52 +63,32 @@ def fit(
         [[0.5, 2.0], [3.5, 2.0]]
     """
     y, offset = as_response(y, family, offset)
-    data, placed, rounded_from = prepare(x, y, weights, basis)
-    check_constraint(constraint, placed)
-    outside = basis._domain is not None
+    task = prepare(x, y, weights, basis)
+    check_constraint(constraint, task.basis)
     if family != "gaussian":
-        free = fit_family(data, placed, rounded_from, family, offset)
-        result = constrain(with_offset(free, offset), constraint)
-    elif constraint is not None:
-        result = fit_constrained(data, placed, rounded_from, constraint, points_outside=outside)
+        result = constrain(with_offset(fit_family(task, family, offset), offset), constraint)
     else:
-        result = fit_prepared(data, placed, rounded_from, points_outside=outside)
+        result = fit_task(task) if constraint is None else fit_constrained(task, constraint)
     report(result.status)
     return with_offset(result, offset)
 
 
-def fit_prepared(
-    data: Data,
-    basis: Basis,
-    rounded_from: Array,
-    *,
-    points_outside: bool = True,
-    knot_counts: Array | None = None,
-) -> Fit:
+def fit_task(task: Task, knot_counts: Array | None = None) -> Fit:
     """`fit` on what `prepare` returned, without reporting.
 
     Args:
-        points_outside: False promises that the domain holds every point, which saves time.
         knot_counts: How many knots each series uses, if the rest are parked on the right end.
     """
-    space = dataclasses.replace(basis._space, points_outside=points_outside)
-    status, edf, n_points, coefficients = _fit(
-        space, data, basis, rounded_from, knot_counts is None
-    )
-    return Fit(status, edf, n_points, coefficients, basis, LeastSquares(), data, knot_counts)
+    return Fit._of(task, _fit(task, knot_counts is not None), LeastSquares(), knot_counts)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 4))
-def _fit(
-    space: Space, data: Data, basis: Basis, rounded_from: Array, flag_knots: bool
-) -> tuple[Array, Array, Array, Array]:
-    breaks, basis_status = basis._breaks(data.y.dtype)
-    if not flag_knots:
-        basis_status &= ~Status.KNOT_OUTSIDE.value
-    solution = solve(space, data.points, breaks)
-    status = merge(solution.status, basis_status, data.coarse_x(basis, rounded_from))
-    edf = jnp.where(has(status, Status.FAILED), jnp.nan, solution.rank.astype(breaks.dtype))
-    return status, edf, solution.n_points, solution.coefficients
+@functools.partial(jax.jit, static_argnums=1)
+def _fit(task: Task, parked: bool) -> Outcome:
+    breaks, _ = task.breaks()
+    solution = solve(task.space, task.data.points, breaks)
+    rank = solution.rank.astype(breaks.dtype)
+    outcome = task.outcome(solution, jnp.int32(0), rank, solution.coefficients)
+    return outcome._replace(status=outcome.status & ~(parked * Status.KNOT_OUTSIDE.value))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -127,7 +105,7 @@ def _solve_jvp(
     solution = solve(space, *primals)
     changes = without_zeros(tangents)
     change = map_over_design(solution_tangent, space, *primals, solution, *changes)
-    constant = jax.tree.map(lambda a: np.zeros(a.shape, jax.dtypes.float0), solution)
+    constant = no_change(solution)
     return solution, constant._replace(coefficients=change)
 
 
@@ -137,18 +115,19 @@ class LeastSquares(Estimator):
 
     def sums(self, fit: Fit) -> Sums:
         arrays = (fit._points, fit._breaks, fit._coefficients, fit._failed)
-        return _sums_at_optimum(fit._basis._space, *arrays)
+        return sums_at_optimum(fit._basis._space, *arrays)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _sums_at_optimum(
+def sums_at_optimum(
     space: Space, points: Points, breaks: Array, coefficients: Array, failed: Array
 ) -> Sums:
+    """The sums of a least-squares fit, differentiated as those of the optimum."""
     return map_over_design(sum_over_points, space, points, breaks, coefficients, failed)
 
 
-@functools.partial(_sums_at_optimum.defjvp, symbolic_zeros=True)
+@functools.partial(sums_at_optimum.defjvp, symbolic_zeros=True)
 def _sums_jvp(space: Space, primals: tuple, tangents: tuple) -> tuple[Sums, Sums]:
     # The coefficients are fixed for this derivative, but not for a derivative of it.
     change = map_over_design(sums_tangent, space, *primals, *without_zeros(tangents[:2]))
-    return _sums_at_optimum(space, *primals), change
+    return sums_at_optimum(space, *primals), change

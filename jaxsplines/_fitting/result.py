@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxsplines._fitting import response, statistics
 from jaxsplines._fitting.base_fit import BaseFit
-from jaxsplines._fitting.data import Data
+from jaxsplines._fitting.data import Data, Outcome, Task
 from jaxsplines._fitting.estimator import Estimator, Posterior
 from jaxsplines._fitting.intervals import checked_kind, critical_value, tube_of
 from jaxsplines._fitting.summary import summarise
@@ -62,6 +62,12 @@ class Fit(BaseFit):
     _kept: _Kept | None = None
     _offset: Array | None = None
     """Added to the spline at the data. A Gaussian fit's y has had it taken off."""
+
+    @classmethod
+    def _of(
+        cls, task: Task, outcome: Outcome, estimator: Estimator, knot_counts: Array | None = None
+    ) -> "Fit":
+        return cls(*outcome, task.basis, estimator, task.data, knot_counts)
 
     def __call__(self, x: Any, derivative: int = 0, *, offset: Any = None) -> Array:
         """The curve or a derivative at `(m,)` or `(..., m)` points, as `(..., m)`.

@@ -87,18 +87,13 @@ def smooth(
             raise ValueError(f"family={family!r} needs a basis, such as js.BSplineBasis(20).")
         result = smooth_exactly(x, y, weights, smoothness)
     else:
-        data, placed, rounded_from = prepare(x, y, weights, basis)
-        roughness = Roughness.checked(placed, penalty, order)
-        check_constraint(constraint, placed)
+        task = prepare(x, y, weights, basis)
+        roughness = Roughness.checked(task.basis, penalty, order)
+        check_constraint(constraint, task.basis)
         if family == "gaussian":
-            outside = basis._domain is not None
-            result = smooth_in_basis(
-                data, placed, rounded_from, roughness, smoothness, points_outside=outside
-            )
+            result = smooth_in_basis(task, roughness, smoothness)
         else:
-            result = smooth_family(
-                data, placed, rounded_from, family, offset, roughness, smoothness
-            )
+            result = smooth_family(task, family, offset, roughness, smoothness)
     result = constrain(with_offset(result, offset), constraint)
     report(result.status)
     return result

@@ -32,15 +32,15 @@ def find_levels(column: Any, counted: AnyArray, name: str) -> tuple[Level, ...]:
     """The values in the `counted` rows: in a categorical column's own order, else sorted."""
     if is_traced(column):
         raise TypeError(
-            f"Column {name!r} is traced, so its levels are unknown. Pass them: js.Factor([0, 1, 2])."
+            f"Column {name!r} is traced, so its levels are unknown. Pass them to js.Factor."
         )
     distinct, codes = _distinct(column)
     used = np.unique(codes if is_traced(counted) else codes[counted])
-    found = {distinct[code] for code in used} - {None}
-    dtype = getattr(column, "dtype", None)
+    found = {level for code in used if (level := distinct[code]) is not None}
+    dtype: Any = getattr(column, "dtype", None)
     # pandas' categories, or those of a Polars Enum, which unlike its Categorical has an order.
     if type(dtype).__name__ in ("CategoricalDtype", "Enum"):
-        return tuple(level for level in map(as_level, dtype.categories) if level in found)
+        return tuple(sorted(found, key=[*map(as_level, dtype.categories)].index))
     return tuple(sorted(found, key=lambda level: (isinstance(level, str), level)))
 
 

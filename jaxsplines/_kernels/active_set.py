@@ -69,6 +69,7 @@ class Face:
 
     def _share(self, minimum: Array) -> Array:
         """Sherman and Morrison's correction for the discount."""
+        assert self.discount is not None
         return ((self.discount * minimum).sum(axis=0) / self.remainder)[None]
 
 
@@ -157,9 +158,10 @@ def _sweep(
         ratios = [entry * inverse for entry in beside]
         factors = [jnp.where(bound, -m, ratio) for m, ratio in zip(mix, ratios, strict=True)]
         excess = [jnp.where(bound, b + pivot * m, 0) for b, m in zip(beside, mix, strict=True)]
+        waiting: list[list[Array]] = [*taken[1:], []]
         taken = [
             _added([factors[i] * beside[k] - excess[i] * mix[k] for k in range(i, width)], earlier)
-            for i, earlier in enumerate([*taken[1:], []])
+            for i, earlier in enumerate(waiting)
         ]
         loads = [load - earlier[0] for load, earlier in zip(loads, pushed, strict=True)]
         pushed = [

@@ -116,14 +116,15 @@ class AdditiveSmoother(ModelSmoother):
     `lower`, `upper`, `most` and `log_unit` have a row for each term.
     """
 
+    model: DenseModel
+
     def __init__(
         self, blocks: Sequence[Block], family: Family | None, points: Points, offset: Array
     ) -> None:
         self.blocks, self.family, self.known_scale = blocks, family, family is not None
         model = self.model = DenseModel(blocks)
         series = max(points.series, len(offset), len(model.design))
-        screening = screen(points) if family is None else family.screen(points)
-        self.screening = jax.tree.map(lambda a: jnp.broadcast_to(a, series), screening)
+        self.screening = (screen if family is None else family.screen)(points, series)
         self.failed = self.screening.failed
         self.n_points = self.capacity = self.screening.n_points.astype(points.y.dtype)
         self.level = jnp.where(self.failed | self.known_scale, 0, self.screening.level)
@@ -153,7 +154,7 @@ class AdditiveSmoother(ModelSmoother):
         bridge = _BRIDGE_STRENGTH * model.per_unknown(self.scales).T[..., None] * bending
         moderate = jnp.minimum(strength, jnp.exp(self.lower + _LOG_RANK_RANGE))
         matrix = lax.stop_gradient(model.matrix(self.gram, moderate) + bridge)
-        elimination = dense.eliminate(matrix, _ALIASED)
+        elimination = dense.eliminate(matrix, dense.relative_floors(matrix, _ALIASED))
         bridged = (dense.gram_of(elimination.root) * bridge).sum(axis=(1, 2)) > 0.5
         model.kept = elimination.pivots > 0
         model.bridge = jnp.where(bridged[:, None, None], bridge, 0)
@@ -197,10 +198,12 @@ class AdditiveSmoother(ModelSmoother):
                 status | of_iteration,
             )
         root = dense.eliminate(model.matrix(gram, strength)).root
+        sums: Sums | LikelihoodSums
         if self.reweighting is None:
             unknowns = self._least_squares(strength, root)
             sums = sums_of(self.y, self.y - model.values(unknowns), self.weights)
         else:
+            assert self.family is not None
             unknowns = state[0]
             sums = self.family.sums(self.y, self.weights, self.reweighting.link(unknowns))
 

@@ -33,7 +33,7 @@ def assemble(space: Space, points: Points, breaks: Array, series: int, *, centre
         return jax.tree.map(lambda a: jnp.broadcast_to(a, (*a.shape[:-1], series)), assembly)
 
     def in_general() -> Assembly:
-        screening = jax.tree.map(lambda a: jnp.broadcast_to(a, series), screen(points))
+        screening = screen(points, series)
         level = jnp.where(screening.failed, 0, screening.level) * centre
         x, y, weights = points.made_safe(level, screening.failed, breaks)
         gram, projected = make_design(space, breaks, x, series).normal_equations(

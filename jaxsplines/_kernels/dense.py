@@ -1,5 +1,6 @@
-"""Small dense positive semidefinite matrices, `(series, size, size)`, without LAPACK."""
+"""Small dense symmetric matrices, `(series, size, size)`, without LAPACK."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -45,31 +46,48 @@ def multiply(matrix: Array, vector: Array) -> Array:
     return (matrix * vector.T[:, None]).sum(axis=2).T
 
 
-def eliminate(
-    matrix: Array, tolerance: float = _LEAST_RELATIVE_PIVOT, *, definite: bool = True
-) -> Elimination:
-    """Gaussian elimination, which leaves out pivots below `tolerance` times their diagonal.
+def positive_pivot(pivot: Array, floor: Array) -> Array:
+    return jnp.where(pivot > floor, pivot, 0)
 
-    Unless the matrix is `definite`, that applies to a pivot's size, whatever its sign.
+
+def sizeable_pivot(pivot: Array, floor: Array) -> Array:
+    return jnp.where(jnp.abs(pivot) > floor, pivot, 0)
+
+
+def relative_floors(matrix: Array, tolerance: float = _LEAST_RELATIVE_PIVOT) -> Array:
+    return tolerance * jnp.abs(lax.stop_gradient(diagonal(matrix)))
+
+
+def eliminate(
+    matrix: Array,
+    floors: Array | None = None,
+    rule: Callable[[Array, Array], Array] = positive_pivot,
+) -> Elimination:
+    """Gaussian elimination, in which each pivot becomes `rule(pivot, floor)`.
+
+    Args:
+        floors: `(series, size)`; by default, the rounding of the diagonal.
     """
     index = jnp.arange(matrix.shape[-1])[None]
-    floors = tolerance * jnp.abs(lax.stop_gradient(diagonal(matrix)))
-
-    def counts(pivot: Array, floor: Array) -> Array:
-        return (pivot if definite else jnp.abs(pivot)) > floor
+    least = relative_floors(matrix) if floors is None else floors
 
     # Each column, once cleared, makes room for that column of L^-1.
     def clear_column(j: Array, rows: Array) -> Array:
         row = rows[:, j]
-        pivot = jnp.where(counts(row[:, j], floors[:, j]), row[:, j], 0)
+        pivot = rule(row[:, j], least[:, j])
         ratios = jnp.where(index > j, row, 0) * divide_or_zero(1, pivot)[:, None]
         rows = jnp.where((index > j)[..., None] & (index == j)[:, None], 0, rows)
         return rows - ratios[..., None] * jnp.where(index == j, 1, row)[:, None]
 
     rows = lax.fori_loop(0, index.size, clear_column, matrix)
-    pivots = diagonal(rows)
-    operations = jnp.tril(rows, -1) + jnp.eye(index.size)[None]
-    return Elimination(jnp.where(counts(pivots, floors), pivots, 0), operations)
+    operations = jnp.tril(rows, -1) + jnp.eye(index.size, dtype=matrix.dtype)[None]
+    return Elimination(rule(diagonal(rows), least), operations)
+
+
+def solve_definite(matrix: Array, vector: Array, floors: Array) -> Array:
+    """For one series: `matrix^-1 @ vector`, with zeros where pivots are not above their floors."""
+    (root,) = eliminate(matrix[None], floors[None]).root
+    return (root * (root * vector[None]).sum(axis=1, keepdims=True)).sum(axis=0)
 
 
 def gram_of(root: Array) -> Array:

@@ -8,7 +8,6 @@ kept as its value and two derivatives at each point, which the filter gives dire
 import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -140,7 +139,7 @@ class ExactSmoother(Smoother):
 
     def __init__(self, points: Points, grid: Grid, spectrum: Spectrum | None = None) -> None:
         self.grid, self.spectrum = grid, spectrum
-        self.screening = jax.tree.map(lambda a: jnp.broadcast_to(a, points.series), screen(points))
+        self.screening = screen(points)
         self.failed = self.screening.failed
         self.level = jnp.where(self.failed, 0, self.screening.level)
         self.n_points = self.screening.n_points.astype(grid.x.dtype)

@@ -61,9 +61,9 @@ class Family(abc.ABC):
         """Of each point, at weight 1."""
         return 2 * (self.moments(link).cumulant - y * link + self.conjugate(y))
 
-    def screen(self, points: Points) -> Screening:
+    def screen(self, points: Points, series: int) -> Screening:
         """The usual screening, which also fails a series with y out of range."""
-        screening = screen(points)
+        screening = screen(points, series)
         outside = points.present & ((points.y < 0) | (points.y > self.largest))
         invalid = flag(outside.any(axis=1) & ~screening.failed, Status.INVALID_RESPONSE)
         return screening._replace(status=screening.status | invalid)

@@ -3,7 +3,6 @@
 import copy
 import functools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -86,7 +85,7 @@ class FamilySmoother(ModelSmoother):
         penalty: Penalty,
     ) -> None:
         self.breaks, series = breaks, max(points.series, len(offset), len(breaks))
-        self.screening = jax.tree.map(lambda a: jnp.broadcast_to(a, series), family.screen(points))
+        self.screening = family.screen(points, series)
         self.failed = self.screening.failed
         x, y, weights = points.made_safe(jnp.zeros(series), self.failed, breaks)
         model = self.model = SplineModel(space, breaks, x, series, penalty)

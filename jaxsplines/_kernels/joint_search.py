@@ -45,7 +45,7 @@ def polish(objective: Objective, start: Array, lower: Array, upper: Array, waiti
         at_lower, at_upper = at_bounds(position, lower, upper)
         held = (at_lower & (slopes > 0)) | (at_upper & (slopes < 0))
         # Negative curvature counts as positive, so that the step leads downhill.
-        root = dense.eliminate(_without(curvature, held), definite=False).root
+        root = dense.eliminate(_without(curvature, held), rule=dense.sizeable_pivot).root
         step = -dense.multiply(dense.gram_of(root), slopes)
         step = jnp.where((at_lower & (step < 0)) | (at_upper & (step > 0)), 0, step)
         room = jnp.minimum(jnp.where(step > 0, upper - position, position - lower), _LONGEST_STEP)

@@ -95,7 +95,7 @@ def _complete_grid(
 
 def _solve_each(space: Space, points: Points, breaks: Array, limits: _Limits) -> Solution:
     series = max(points.series, len(breaks))
-    screening = jax.tree.map(lambda a: jnp.broadcast_to(a, series), screen(points))
+    screening = screen(points, series)
     failed = screening.failed
     x, y, weights = points.made_safe(screening.level, failed, breaks)
     gram, projected = make_design(space, breaks, x, series).normal_equations(weights, weights * y)

@@ -159,7 +159,7 @@ class BasisSmoother(Smoother):
     def __init__(self, space: Space, points: Points, breaks: Array, penalty: Penalty) -> None:
         self.space, self.breaks = space, breaks
         series = max(points.series, len(breaks))
-        self.screening = jax.tree.map(lambda a: jnp.broadcast_to(a, series), screen(points))
+        self.screening = screen(points, series)
         self.failed = self.screening.failed
         self.level = jnp.where(self.failed, 0, self.screening.level) * (len(penalty.null) > 0)
         x, y, weights = self.points = points.made_safe(self.level, self.failed, breaks)
@@ -197,7 +197,7 @@ def _normal_equations_jvp(space: Space, series: int, primals: Any, tangents: Any
     """One pass makes both sums. That must not hide that y leaves the Gram matrix alone."""
     results = _normal_equations(space, series, *primals)
     if not any(isinstance(tangent, Array) for tangent in tangents[:3]):
-        project = make_design(space, *primals[:2], series).project
+        project = make_design(space, primals[0], primals[1], series).project
         return results, (SymbolicZero(jax.typeof(results[0])), project(tangents[3]))
     tangents = [t if isinstance(t, Array) else jnp.zeros(t.shape, t.dtype) for t in tangents]
     function = functools.partial(_assemble, space, series)

@@ -63,8 +63,8 @@ class Screening(NamedTuple):
         return has(self.status, Status.FAILED)
 
 
-def screen(points: Points) -> Screening:
-    """Count each series' points and flag the faults that rule out any fit."""
+def screen(points: Points, series: int = 1) -> Screening:
+    """Count the points of at least this many series, and flag faults that rule out any fit."""
     x, y, weights = points = lax.stop_gradient(points)
     present = points.present
     count, total_weight, total, lowest, highest, least_weight = reduce_together(
@@ -84,7 +84,8 @@ def screen(points: Points) -> Screening:
         | flag(infinite, Status.INFINITE_VALUE)
     )
     level = divide_or_zero(jnp.where(infinite, 0, total), total_weight)
-    return Screening(count, total_weight, level, status)
+    fields = count, total_weight, level, status
+    return Screening(*(jnp.broadcast_to(a, max(series, points.series)) for a in fields))
 
 
 def flag_coarse_x(x: Array, weights: Array, origin: Array, domain: Array) -> Array:

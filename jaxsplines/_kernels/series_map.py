@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
@@ -85,6 +86,11 @@ def derivative_on_tile(
 def without_zeros(tangents: Any) -> Any:
     """The tangents of a `custom_jvp` rule, with None in place of symbolic zeros."""
     return jax.tree.map(lambda t: None if isinstance(t, SymbolicZero) else t, tangents)
+
+
+def no_change(results: Any) -> Any:
+    """The tangent of integer results, for a `custom_jvp` rule to fill in the others."""
+    return jax.tree.map(lambda a: np.zeros(a.shape, jax.dtypes.float0), results)
 
 
 def _convert(array: Array, float_dtype: DTypeLike) -> Array:

@@ -1,6 +1,7 @@
 """The flags that say what went wrong with a series."""
 
 import enum
+import functools
 
 import jax.numpy as jnp
 from jax import Array
@@ -52,8 +53,14 @@ def has(bits: Array, status: Status) -> Array:
     return bits & int(status) != 0
 
 
-def merge(of_data: Array, of_basis: Array, others: Array) -> Array:
-    """A series' flags. One that failed keeps only the first cause, not its consequences."""
-    failed = has(of_data, Status.FAILED)
-    invalid = has(of_basis, Status.INVALID_BASIS)
-    return jnp.where(failed, of_data, jnp.where(invalid, of_basis, of_data | of_basis | others))
+def merge(*stages: Array) -> Array:
+    """A series' flags. One that failed keeps only its first cause, not the consequences."""
+    status = functools.reduce(jnp.bitwise_or, stages)
+    for stage in reversed(stages):
+        status = jnp.where(has(stage, Status.FAILED), stage, status)
+    return status
+
+
+def edf_unless_failed(edf: Array, status: Array) -> Array:
+    """NaN in a fit's edf is what makes its other statistics NaN."""
+    return jnp.where(has(status, Status.FAILED), jnp.nan, edf)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._fitting.data import Data, prepare
+from jaxsplines._fitting.data import Task, prepare
 from jaxsplines._fitting.report import report
 from jaxsplines._fitting.result import Fit
 from jaxsplines._inputs.arrays import as_array, batch_shape, to_device, whole_number, with_rank
@@ -30,7 +30,6 @@ from jaxsplines._searches.knot_search import (
     walk,
 )
 from jaxsplines._searches.landscape import TileLandscape, footprint
-from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.bsplines import BSplineBasis
 from jaxsplines._splines.spline import MAX_DEGREE
 
@@ -78,18 +77,17 @@ def fit_adaptive(
     x, y, weights = as_samples(x, y, weights)
     bound = None if max_rss is None else as_array(max_rss, "max_rss")[..., None]
     rank = len(batch_shape(x=x, y=y, weights=weights, max_rss=bound))
-    data, placed, rounded_from = prepare(x, with_rank(y, rank), weights, basis)
-    bound = None if bound is None else to_device(with_rank(bound, rank), data.y.dtype)
-    space = dataclasses.replace(placed._space, points_outside=False)
-    found = _find(space, whole_number(rounds, "rounds"), data, placed, bound)
-    result = fit_found(space, data, placed, rounded_from, found, counted=True)
+    task = prepare(x, with_rank(y, rank), weights, basis)
+    bound = None if bound is None else to_device(with_rank(bound, rank), task.data.y.dtype)
+    result = fit_found(task, _find(whole_number(rounds, "rounds"), task, bound), counted=True)
     report(result.status)
     return result
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _find(space: Space, rounds: int, data: Data, basis: Basis, bound: Array | None) -> Found:
-    dtype, most = data.y.dtype, basis.n_knots
+@functools.partial(jax.jit, static_argnums=0)
+def _find(rounds: int, task: Task, bound: Array | None) -> Found:
+    space, data, most = task.space, task.data, task.basis.n_knots
+    dtype = data.y.dtype
     moves = [*walk(Origin.LATEST, most + SURPLUS, 0), *relocations(rounds)]
 
     def kernel(points: Points, domain: Array, bound: Array | None) -> Found:
@@ -109,7 +107,7 @@ def _find(space: Space, rounds: int, data: Data, basis: Basis, bound: Array | No
             status = jnp.where(bound[:, 0] >= 0, status, jnp.int32(Status.INVALID_SETTING))
         return Found(end.best.knots, status)
 
-    domain = basis._breaks(dtype)[0][..., :: space.spans]
+    domain = task.breaks()[0][..., :: space.spans]
     arrays = lax.stop_gradient((data.points, domain, bound))
     size = footprint(dataclasses.replace(space, spans=space.spans + SURPLUS), data.points)
     return map_series(kernel, *arrays, rank=data.rank, dtype=dtype, footprint=size)

@@ -174,16 +174,17 @@ def _label(name: Any, term: Any, column: Any, counted: AnyArray) -> Label:
 def _place(
     label: Label, basis: Basis, x: AnyArray, counted: jax.Array
 ) -> tuple[jax.Array, Basis, jax.Array]:
-    """The column on its basis' axis, the placed basis, and what `Data.coarse_x` needs."""
+    """The column on its basis' axis, the placed basis, and what `Task.coarse_x` needs."""
     if basis.batch_shape:
         raise ValueError(
             f"The basis for {label.name!r} has batch axes {basis.batch_shape}, but all "
             "responses share one design. To give each its own knots, use jax.vmap."
         )
     try:
-        data, placed, rounded_from = prepare(x, counted, counted, basis)
+        task = prepare(x, counted, counted, basis)
     except ValueError as error:
         raise ValueError(f"Column {label.name!r}: {error}") from None
-    if not is_traced(placed._domain) and np.ptp(np.asarray(placed._domain)) == 0:
+    domain = task.basis._domain
+    if not is_traced(domain) and np.ptp(np.asarray(domain)) == 0:
         raise ValueError(f"Column {label.name!r} is constant, so it cannot be a term.")
-    return data.x, jax.tree.map(jnp.asarray, placed), rounded_from
+    return task.data.x, jax.tree.map(jnp.asarray, task.basis), task.rounded_from

@@ -378,8 +378,8 @@ def _design(bases: Sequence[Basis], columns: Sequence[Array]) -> Array:
 @jax.jit
 def _own_coefficients(bases: Sequence[Basis], coefficients: Array) -> Array:
     intercept, *parts = _by_term(bases, coefficients)
-    constants, parts = zip(*map(without_intercept, bases, parts), strict=True)
-    return jnp.concatenate([intercept + sum(constants), *parts], axis=-1)
+    constants, others = zip(*map(without_intercept, bases, parts), strict=True)
+    return jnp.concatenate([intercept + sum(constants), *others], axis=-1)
 
 
 @jax.jit

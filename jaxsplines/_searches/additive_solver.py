@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsplines._fitting.data import Data
+from jaxsplines._fitting.data import Data, Task
 from jaxsplines._fitting.lam import Lam
 from jaxsplines._kernels import joint_search
 from jaxsplines._kernels.additive import AdditiveSmoother, AdditiveSolution
 from jaxsplines._kernels.additive_design import make_block
 from jaxsplines._kernels.families import FAMILIES
 from jaxsplines._kernels.screening import Points, equal_weights
-from jaxsplines._kernels.series_map import CPU_TILE, map_series
-from jaxsplines._kernels.status import Status, flag, has, merge
+from jaxsplines._kernels.series_map import CPU_TILE, map_series, no_change
+from jaxsplines._kernels.status import Status, edf_unless_failed, flag, merge
 from jaxsplines._searches.terms import bspline_values
 from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.penalty import Roughness
@@ -42,7 +42,9 @@ class Rows(NamedTuple):
     @property
     def points(self) -> Points:
         """Its x is the number of the row, or else the NaN or infinity that the row holds."""
-        faults = sum(jnp.where(jnp.isfinite(x), 0, jnp.abs(x)) for x in self.columns)
+        faults = functools.reduce(
+            jnp.add, [jnp.where(jnp.isfinite(x), 0, abs(x)) for x in self.columns]
+        )
         index = lax.broadcasted_iota(self.y.dtype, faults.shape, faults.ndim - 1)
         weights = equal_weights(self.y) if self.weights is None else self.weights
         return Points(lax.stop_gradient(faults) + index, self.y, weights)
@@ -158,13 +160,15 @@ def solve_additive(
     for j, (x, basis) in enumerate(zip(rows.columns, operands.bases, strict=True)):
         of_bases |= basis._breaks(x.dtype)[1]
         if not structure.factors[j]:
-            others |= Data(x, rows.y, operands.counted).coarse_x(basis, rounded_from[j])
+            others |= Task(
+                Data(x, rows.y, operands.counted), basis, rounded_from[j], True
+            ).coarse_x()
         if j in chosen:
             lams[j] = Lam(*(part[..., chosen.index(j)] for part in found))
         elif (lam := lams[j]) is not None:
             of_lams |= flag(~lam.valid, Status.INVALID_SETTING)
-    status = merge(screening.status, of_bases, merge(of_lams, jnp.int32(0), others))
-    edf = jnp.where(has(status, Status.FAILED), jnp.nan, 1 + solution.term_edf.sum(axis=-1))
+    status = merge(screening.status, of_bases, of_lams, others)
+    edf = edf_unless_failed(1 + solution.term_edf.sum(axis=-1), status)
     return solution._replace(status=status), edf, screening.n_points, tuple(lams)
 
 
@@ -209,5 +213,5 @@ def _choose_jvp(structure: Structure, primals: Any, tangents: Any) -> tuple[_Cho
 
     _, pull = jax.jvp(lambda moved: _map(slopes, structure, moved, choice), primals, tangents)
     change = (_map(sensitivity, structure, *primals, choice) * pull[..., None, :]).sum(axis=-1)
-    constant = jax.tree.map(lambda a: np.zeros(a.shape, jax.dtypes.float0), choice)
+    constant = no_change(choice)
     return choice, constant._replace(position=change)

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsplines._fitting.data import Data, prepare
+from jaxsplines._fitting.data import Data, Task, prepare
 from jaxsplines._inputs.arrays import AnyArray, is_traced, to_device, with_rank
 from jaxsplines._inputs.axis import Axis
 from jaxsplines._inputs.pytrees import assemble, pytree, replace, static
@@ -24,20 +24,12 @@ from jaxsplines._splines.ragged_periodic import RaggedPeriodicBasis
 _GIVEN, _UNIFORM, _QUANTILE = range(3)
 
 
-class Frame(NamedTuple):
-    """How x was measured; the fields are those that `prepare` returns."""
-
-    basis: Basis
-    rounded_from: Array
-
-
-def measure_data(x: Any, y: Any, weights: Any, like: Basis | None = None) -> tuple[Data, Frame]:
+def measure_data(x: Any, y: Any, weights: Any, like: Basis | None = None) -> Task:
     """Convert the data once for all candidates: from an origin near x, or that of `like`."""
     plain = BSplineBasis(0)
     if like is not None:
         plain = replace(plain, _axis=like._axis, _domain=like._domain)
-    data, placed, rounded_from = prepare(x, y, weights, plain)
-    return data, Frame(placed, rounded_from)
+    return prepare(x, y, weights, plain)
 
 
 @pytree
@@ -107,13 +99,14 @@ def _on_axis(basis: Basis, axis: Axis, data: Data) -> Basis:
     return basis
 
 
-def stack(candidates: Sequence[Basis], x: AnyArray, data: Data, frame: Frame) -> Stack:
-    """Place candidates of one kind. `data` is on the `frame`, and `x` as the caller gave it."""
-    first, rank, dtype = candidates[0], data.rank, data.x.dtype
+def stack(candidates: Sequence[Basis], x: AnyArray, task: Task) -> Stack:
+    """Place candidates of one kind, given `measure_data` and x as the caller gave it."""
+    first = candidates[0]
     if isinstance(first, PeriodicBasis):
         # The data may lie many periods from the domain, which must not lose its digits.
-        data, frame = measure_data(x, data.y, data.weights, like=first)
-    candidates = [_on_axis(candidate, frame.basis._known_axis, data) for candidate in candidates]
+        task = measure_data(x, task.data.y, task.data.weights, like=first)
+    data, rank, dtype = task.data, task.data.rank, task.data.x.dtype
+    candidates = [_on_axis(candidate, task.basis._known_axis, data) for candidate in candidates]
     counts = tuple(candidate.n_knots for candidate in candidates)
     rules = [_rule(candidate) for candidate in candidates]
     knots, domains = _place(
@@ -129,7 +122,7 @@ def stack(candidates: Sequence[Basis], x: AnyArray, data: Data, frame: Frame) ->
         basis = assemble(RaggedPeriodicBasis, **vars(basis))
         if _have_one_domain(candidates):
             offsets = to_device(candidates[0]._measure(with_rank(x, rank), dtype), dtype)
-    return Stack(basis, offsets, frame.rounded_from, knots, domains, counts)
+    return Stack(basis, offsets, task.rounded_from, knots, domains, counts)
 
 
 def _rule(basis: Basis) -> int:

@@ -10,16 +10,16 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxsplines._fitting.data import Data, prepare
-from jaxsplines._fitting.regression import fit_prepared
+from jaxsplines._fitting.data import Task, prepare
+from jaxsplines._fitting.regression import fit_task
 from jaxsplines._fitting.report import report
 from jaxsplines._fitting.result import Fit
 from jaxsplines._inputs.arrays import float_dtype, is_traced, to_device, whole_number, with_rank
+from jaxsplines._inputs.pytrees import replace
 from jaxsplines._inputs.samples import as_samples
 from jaxsplines._kernels.knot_changes import standardise
 from jaxsplines._kernels.screening import Points
 from jaxsplines._kernels.series_map import map_series
-from jaxsplines._kernels.space import Space
 from jaxsplines._kernels.status import Status, flag
 from jaxsplines._searches.knot_descent import NEGLIGIBLE_RSS, in_order, settle, where_rows
 from jaxsplines._searches.knot_estimator import Found, KnotHistory, fit_found
@@ -32,7 +32,7 @@ from jaxsplines._searches.knot_search import (
     walk,
 )
 from jaxsplines._searches.landscape import BatchLandscape, Landscape, TileLandscape, footprint
-from jaxsplines._splines.basis import Basis
+from jaxsplines._splines.basis import Basis, require_basis
 
 GAUSS_NEWTON_STEPS = 100
 _OTHER_STEPS = 300
@@ -97,20 +97,20 @@ def fit_free_knots(
         steps = GAUSS_NEWTON_STEPS if optimizer is None else _OTHER_STEPS
     steps, rounds = whole_number(steps, "steps"), whole_number(rounds, "rounds")
     settings = _Settings(optimizer, steps, bool(search), rounds, bool(shared), bool(history))
-    start = _placed_on_all(x, y, weights, basis) if shared and isinstance(basis, Basis) else basis
-    data, placed, rounded_from = prepare(x, y, weights, start)
-    space = dataclasses.replace(placed._space, points_outside=basis._domain is not None)
+    require_basis(basis)
+    start = _placed_on_all(x, y, weights, basis) if shared else basis
+    task = replace(prepare(x, y, weights, start), points_outside=basis._domain is not None)
+    space = task.space
     if space.ends == "periodic" or space.multiplicity > space.degree:
         raise ValueError(
             "Free knots need a continuous spline that is not periodic: use NaturalBasis, or "
             "BSplineBasis with degree 1 or more and continuity 0 or more. Knots that coincide "
             "will still make a jump where the data have one."
         )
-    if placed.n_knots == 0:
-        result = fit_prepared(data, placed, rounded_from, points_outside=space.points_outside)
+    if task.basis.n_knots == 0:
+        result = fit_task(task)
     else:
-        found = _find(space, settings, data, placed)
-        result = fit_found(space, data, placed, rounded_from, found, shared=settings.shared)
+        result = fit_found(task, _find(settings, task), shared=settings.shared)
     report(result.status)
     return result
 
@@ -132,10 +132,10 @@ def _placed_on_all(x: Any, y: Any, weights: Any, basis: Basis) -> Basis:
     return basis._place(x.reshape(-1), weights, dtype)[0]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _find(space: Space, settings: _Settings, data: Data, basis: Basis) -> Found:
-    dtype = data.y.dtype
-    points, breaks = lax.stop_gradient((data.points, basis._breaks(dtype)[0]))
+@functools.partial(jax.jit, static_argnums=0)
+def _find(settings: _Settings, task: Task) -> Found:
+    space, data, dtype = task.space, task.data, task.data.y.dtype
+    points, breaks = lax.stop_gradient((data.points, task.breaks()[0]))
     optimise, resolution = functools.partial(_optimise, settings), float(jnp.finfo(dtype).eps)
     ends = slice(None, None, space.spans)
     if settings.shared:

@@ -10,7 +10,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxsplines._kernels.arithmetic import divide_or_zero, einsum
-from jaxsplines._kernels.small_dense import solve_definite
+from jaxsplines._kernels.dense import solve_definite
 
 # A change in the gradient tells of curvature only if its cosine with the step exceeds this.
 _LEAST_ALIGNMENT = 0.1

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._fitting.data import Data
+from jaxsplines._fitting.data import Task
 from jaxsplines._fitting.estimator import BandPosterior, Estimator, Posterior
-from jaxsplines._fitting.regression import fit_prepared
+from jaxsplines._fitting.regression import LeastSquares, fit_task
 from jaxsplines._fitting.result import Fit
 from jaxsplines._inputs.arrays import with_rank
 from jaxsplines._inputs.pytrees import pytree, replace
 from jaxsplines._kernels.arithmetic import divide_or_zero, einsum, safe_sqrt
+from jaxsplines._kernels.dense import eliminate
 from jaxsplines._kernels.knot_errors import (
     knot_groups,
     longest_moves,
@@ -21,11 +22,8 @@ from jaxsplines._kernels.knot_errors import (
     variance_from_knots,
 )
 from jaxsplines._kernels.series_map import map_series
-from jaxsplines._kernels.small_dense import inverse_root
-from jaxsplines._kernels.space import Space
-from jaxsplines._kernels.status import Status, has
+from jaxsplines._kernels.status import Status, has, merge
 from jaxsplines._searches.knot_optimum import at_optimum
-from jaxsplines._splines.basis import Basis
 
 
 class KnotHistory(NamedTuple):
@@ -81,7 +79,7 @@ class KnotPosterior(Posterior):
 
 
 @pytree
-class KnotEstimator(Estimator):
+class KnotEstimator(LeastSquares):
     """Least squares in the knots as well as the coefficients, linearised at the optimum."""
 
     recorded: KnotHistory | None
@@ -109,35 +107,19 @@ class KnotEstimator(Estimator):
         )
 
 
-def fit_found(
-    space: Space,
-    data: Data,
-    basis: Basis,
-    rounded_from: Array,
-    found: Found,
-    *,
-    shared: bool = False,
-    counted: bool = False,
-) -> Fit:
+def fit_found(task: Task, found: Found, *, shared: bool = False, counted: bool = False) -> Fit:
     """Least squares at the knots that a search found; if `counted`, their number varies."""
-    knots, counts, history = _in_domain(space, data, basis, found)
-    fit = fit_prepared(
-        data,
-        replace(basis, _knots=knots),
-        rounded_from,
-        points_outside=space.points_outside,
-        knot_counts=counts if counted else None,
-    )
+    knots, counts, history = _in_domain(task, found)
+    task = replace(task, basis=replace(task.basis, _knots=knots))
+    fit = fit_task(task, counts if counted else None)
     status, edf, modes = _count_knots(fit, found.status, shared)
     return replace(fit, status=status, edf=edf, _estimator=KnotEstimator(history, modes))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _in_domain(
-    space: Space, data: Data, basis: Basis, found: Found
-) -> tuple[Array, Array, KnotHistory | None]:
+@jax.jit
+def _in_domain(task: Task, found: Found) -> tuple[Array, Array, KnotHistory | None]:
     """The knots as offsets, with their derivatives; their number; and the history as offsets."""
-    breaks, status = basis._breaks(data.y.dtype)
+    breaks, status = task.breaks()
     domain = jnp.concatenate([breaks[..., :1], breaks[..., -1:]], axis=-1)
     ends = lax.stop_gradient(domain)
 
@@ -148,7 +130,7 @@ def _in_domain(
         return jnp.where(unit < 1, inside, upper)
 
     knots = offsets(found.knots, ends[..., :1], ends[..., 1:])
-    knots = at_optimum(space, knots, data.points, domain)
+    knots = at_optimum(task.space, knots, task.data.points, domain)
     knots = jnp.where(has(status, Status.INVALID_BASIS)[..., None], jnp.nan, knots)
     history = found.history
     if history is not None:
@@ -160,7 +142,7 @@ def _in_domain(
 @functools.partial(jax.jit, static_argnums=2)
 def _count_knots(fit: Fit, flags: Array, shared: bool) -> tuple[Array, Array, Array | None]:
     """The fit's status, edf and shared modes, given that its knots were estimated."""
-    status = jnp.where(fit._failed, fit.status, fit.status | flags)
+    status = merge(fit.status, flags)
     failed = has(status, Status.FAILED)
     sharers = jnp.maximum((~failed).sum(), 1) if shared else 1
     edf = jnp.minimum(fit.edf + fit.n_knots.astype(fit.edf.dtype) / sharers, fit.n_points)
@@ -190,7 +172,8 @@ def _modes(information: Array, noise: Array, *changes: Array) -> list[Array]:
     No error exceeds its move, so that knots which the data hardly place stay finite.
     """
     least = jnp.maximum(noise, 1e-14 * jnp.diag(information).max())
-    root = inverse_root(information, jnp.full(len(information), jnp.where(least > 0, least, 1)))
+    floors = jnp.full((1, len(information)), jnp.where(least > 0, least, 1))
+    (root,) = eliminate(information[None], floors, jnp.maximum).root
     return [einsum("ij,jk->ik", root, change) for change in changes]
 
 

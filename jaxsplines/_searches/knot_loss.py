@@ -1,21 +1,16 @@
 """The RSS of a least-squares spline, as a function that is cheap to differentiate."""
 
-import dataclasses
-import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from jaxsplines._fitting.data import Data, map_over_design, prepare
-from jaxsplines._fitting.regression import solve
+from jaxsplines._fitting.data import Task, prepare
+from jaxsplines._fitting.regression import fit_task, solve, sums_at_optimum
 from jaxsplines._fitting.report import report
-from jaxsplines._kernels.least_squares import Solution
-from jaxsplines._kernels.residuals import sum_over_points
 from jaxsplines._kernels.screening import Points
 from jaxsplines._kernels.space import Space
-from jaxsplines._kernels.status import Status, has, merge
+from jaxsplines._kernels.status import Status, has
 from jaxsplines._splines.basis import Basis
 
 
@@ -34,34 +29,19 @@ def knot_loss(x: Any, y: Any, basis: Basis, *, weights: Any = None) -> Array:
         >>> bool(jax.grad(loss)(jnp.array([1.5]))[0] < 0)  # The kink lies to the right.
         True
     """
-    data, placed, rounded_from = prepare(x, y, weights, basis)
-    space = dataclasses.replace(placed._space, points_outside=basis._domain is not None)
-    loss, status = _knot_loss(space, data, placed, rounded_from)
+    loss, status = _knot_loss(prepare(x, y, weights, basis))
     report(status)
     return loss
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _knot_loss(space: Space, data: Data, basis: Basis, rounded_from: Array) -> tuple[Array, Array]:
-    breaks, basis_status = basis._breaks(data.y.dtype)
-    rss, status = least_rss(space, data.points, breaks)
-    status = merge(status, basis_status, data.coarse_x(basis, rounded_from))
-    return jnp.where(has(status, Status.FAILED), jnp.nan, rss), status
+@jax.jit
+def _knot_loss(task: Task) -> tuple[Array, Array]:
+    fit = fit_task(task)
+    return fit.rss, fit.status
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def least_rss(space: Space, points: Points, breaks: Array) -> tuple[Array, Array]:
-    """Each series' least RSS, which is 0 if it failed, and its status."""
-    return _rss(space, solve(space, points, breaks), points, breaks)
-
-
-@least_rss.defjvp
-def _least_rss_jvp(space: Space, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    # The solution is fixed for this derivative, but not for a derivative of it.
-    return jax.jvp(functools.partial(_rss, space, solve(space, *primals)), primals, tangents)
-
-
-def _rss(space: Space, solution: Solution, points: Points, breaks: Array) -> tuple[Array, Array]:
+def least_rss(space: Space, points: Points, breaks: Array) -> Array:
+    """Each series' least RSS, which is 0 if it failed."""
+    solution = solve(space, points, breaks)
     failed = has(solution.status, Status.FAILED)
-    sums = map_over_design(sum_over_points, space, points, breaks, solution.coefficients, failed)
-    return sums.residual_squares, solution.status
+    return sums_at_optimum(space, points, breaks, solution.coefficients, failed).residual_squares

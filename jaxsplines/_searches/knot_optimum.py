@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsplines._kernels.dense import solve_definite
 from jaxsplines._kernels.knot_errors import knot_groups, on_points
 from jaxsplines._kernels.screening import Points
 from jaxsplines._kernels.series_map import map_series
-from jaxsplines._kernels.small_dense import solve_definite
 from jaxsplines._kernels.space import Space
 from jaxsplines._searches.knot_loss import least_rss
 
@@ -28,7 +28,7 @@ def _at_optimum_jvp(space: Space, primals: tuple, tangents: tuple) -> tuple[Arra
     moves = _free_moves(space, *lax.stop_gradient((points, _breaks(knots, domain))))
 
     def gradient(knots: Array, points: Points, domain: Array) -> Array:
-        by_knot = jax.grad(lambda k: least_rss(space, points, _breaks(k, domain))[0].sum())(knots)
+        by_knot = jax.grad(lambda k: least_rss(space, points, _breaks(k, domain)).sum())(knots)
         return (moves * by_knot[..., None, :]).sum(axis=-1)
 
     def bend(move: Array) -> Array:

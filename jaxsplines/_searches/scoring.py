@@ -65,7 +65,7 @@ class Scorer:
     def __call__(self, points: Points, fold: Any, breaks: Array) -> Scores:
         """Score `(series, candidates, spans + 1)` breaks; `fold` numbers the points' folds."""
         series = max(points.series, len(breaks), 1 if fold is None else len(fold))
-        screening = jax.tree.map(lambda a: jnp.broadcast_to(a, series), screen(points))
+        screening = screen(points, series)
         safe = points.made_safe(screening.level, screening.failed, breaks[:, 0])
         count = jnp.maximum(screening.n_points, 1).astype(safe.y.dtype)
         size = (safe.weights * (safe.y + screening.level[:, None]) ** 2).sum(axis=1) / count

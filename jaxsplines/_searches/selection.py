@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsplines._fitting.data import Data
-from jaxsplines._fitting.regression import fit_prepared
+from jaxsplines._fitting.data import Data, Task
+from jaxsplines._fitting.regression import fit_task
 from jaxsplines._fitting.report import report
 from jaxsplines._fitting.result import Fit
 from jaxsplines._inputs.arrays import (
@@ -30,12 +30,13 @@ from jaxsplines._kernels.folds import deal
 from jaxsplines._kernels.screening import Points, Screening, screen
 from jaxsplines._kernels.series_map import map_series
 from jaxsplines._kernels.status import Status, flag, has, merge
-from jaxsplines._searches.candidates import Frame, Stack, kind_of, measure_data, stack
+from jaxsplines._searches.candidates import Stack, kind_of, measure_data, stack
 from jaxsplines._searches.scoring import Scorer, Scores
 from jaxsplines._splines.basis import Basis
 
 _CRITERIA = ("cv", "loocv", "gcv", "aic", "bic")
 _HAVE_STANDARD_ERRORS = ("cv", "loocv")
+_merged = jax.jit(merge)
 
 
 @pytree
@@ -149,13 +150,14 @@ def select(
     positions = [leaf for basis in bases for leaf in jax.tree.leaves(basis)]
     widest = max(positions, key=np.ndim, default=None)
     x = with_rank(x, len(batch_shape(x=x, folds=labels, knots=widest))) if x.ndim else x
-    data, frame = measure_data(x, y, weights)
+    task = measure_data(x, y, weights)
+    data = task.data
     batch_shape(y=data.y, folds=labels, knots=widest)
 
     members: dict[Hashable, list[int]] = {}
     for index, basis in enumerate(bases):
         members.setdefault(kind_of(basis), []).append(index)
-    stacks = [stack([bases[i] for i in group], x, data, frame) for group in members.values()]
+    stacks = [stack([bases[i] for i in group], x, task) for group in members.values()]
     order = np.argsort(np.concatenate([*members.values()]))
     sizes = np.concatenate([each.sizes for each in stacks])[order]
     outside = any(basis._domain is not None for basis in bases)
@@ -170,12 +172,12 @@ def select(
         order=tuple(order.tolist()),
     )
     labels = None if labels is None else with_rank(labels, data.rank)
-    selection, chosen = _select(rule, data, stacks, labels, key, frame)
+    selection, chosen = _select(rule, task, stacks, labels, key)
     if chosen is not None:
         basis, counts = chosen
-        data, rounded_from = replace(data, x=stacks[0].x), stacks[0].rounded_from
-        fit = fit_prepared(data, basis, rounded_from, points_outside=outside, knot_counts=counts)
-        status = _with_flags(fit.status, selection.status)
+        task = Task(replace(data, x=stacks[0].x), basis, stacks[0].rounded_from, outside)
+        fit = fit_task(task, counts)
+        status = _merged(fit.status, selection.status)
         selection = replace(selection, status=status, _fit=replace(fit, status=status))
     report(selection.status)
     return selection
@@ -238,15 +240,10 @@ def _as_folds(folds: Any, key: Array | None, x: Any) -> tuple[int, int, np.ndarr
 
 @functools.partial(jax.jit, static_argnums=0)
 def _select(
-    rule: _Rule,
-    data: Data,
-    stacks: list[Stack],
-    labels: Array | None,
-    key: Array | None,
-    frame: Frame,
+    rule: _Rule, task: Task, stacks: list[Stack], labels: Array | None, key: Array | None
 ) -> tuple[Selection, tuple[Basis, Array] | None]:
     """Score and choose. If there is one stack, also return its chosen basis and knot counts."""
-    rank, dtype = data.rank, data.y.dtype
+    data, rank, dtype = task.data, task.data.rank, task.data.y.dtype
     screening = map_series(screen, data.points, rank=rank, dtype=dtype)
     keys = data.x if key is None else with_rank(jax.random.uniform(key, data.x.shape[-1:]), rank)
     parts = [_score(rule, data, each, labels, keys) for each in stacks]
@@ -268,7 +265,7 @@ def _select(
     flags = flag(~scored, Status.UNSCORED)
     if len(stacks) > 1:
         flags |= flag((scores.deficient & chosen).any(axis=-1), Status.RANK_DEFICIENT)
-        flags |= data.coarse_x(*frame)
+        flags |= task.coarse_x()
     status = merge(screening.status, jnp.where(chosen, of_basis, 0).max(axis=-1), flags)
     selection = Selection(values, errors, status, best, pooled, None, rule.criterion, rule.sizes)
     return selection, stacks[0].pick(chosen) if len(stacks) == 1 else None
@@ -327,8 +324,3 @@ def _choose(rule: _Rule, scores: Array, errors: Array) -> tuple[Array, Array]:
     smallest = sizes == sizes.min(axis=-1, keepdims=True)
     best = jnp.where(smallest, scores, jnp.inf).argmin(axis=-1)
     return best.astype(jnp.int32), scored.any(axis=-1)
-
-
-@jax.jit
-def _with_flags(of_fit: Array, of_selection: Array) -> Array:
-    return jnp.where(has(of_fit, Status.FAILED), of_fit, of_fit | of_selection)

@@ -13,7 +13,7 @@ from jaxsplines._inputs.arrays import AnyArray, as_array
 from jaxsplines._inputs.columns import Level, as_level, level_codes
 from jaxsplines._inputs.pytrees import pytree, static
 from jaxsplines._kernels.evaluation import spread_columns
-from jaxsplines._splines.basis import Basis
+from jaxsplines._splines.basis import Basis, require_basis
 from jaxsplines._splines.bsplines import BSplineBasis
 from jaxsplines._splines.natural import NaturalBasis, _reflect
 from jaxsplines._splines.penalty import Roughness
@@ -38,8 +38,7 @@ class Penalized:
     def __init__(
         self, basis: Basis, *, lam: Any = None, penalty: str = "derivative", order: int = 2
     ) -> None:
-        if not isinstance(basis, Basis):
-            raise TypeError(f"basis must be a basis such as js.BSplineBasis(8), got {basis!r}.")
+        require_basis(basis)
         roughness = Roughness.checked(basis, penalty, order)
         if roughness.kind != "ridge" and roughness.order == 0:
             raise ValueError(

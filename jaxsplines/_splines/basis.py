@@ -277,3 +277,9 @@ class Basis(abc.ABC):
     def _bspline_entries(self, x: Array, derivative: int) -> tuple[Array, Array]:
         knot_vector, _ = self._knot_vector(x.dtype)
         return extrapolated_values(knot_vector, self.degree, self._tails, x, derivative)
+
+
+def require_basis(value: Any) -> None:
+    """Raise unless the caller's `basis` argument is one."""
+    if not isinstance(value, Basis):
+        raise TypeError(f"basis must be a basis such as js.BSplineBasis(8), got {value!r}.")

@@ -21,6 +21,11 @@ TIMES, QUERY = START + LENGTH * X, START + LENGTH * AT
 SERIES = np.stack([Y, np.where(INDEX == 7, np.nan, Y[::-1]), Y * np.nan])
 DOMAIN = (START, START + LENGTH)
 CUBIC = js.BSplineBasis(3)
+TERMS = {"time": js.Penalized(CUBIC, lam=1e4), "shift": js.Factor()}
+
+
+def _table(times):
+    return {"time": times, "shift": np.resize(["day", "night"], len(times))}
 
 
 def _on_series(fitter, *arguments, y=SERIES, **options):
@@ -42,6 +47,12 @@ KINDS = {
     "penalised": _on_series(js.smooth, js.NaturalBasis(3), lam=1e5),
     "smoothing spline": _on_series(js.smooth, lam=1e5),
     "selection": lambda: js.select(TIMES, SERIES, _periodic_candidates(), shared=True).compact(),
+    "free knots": _on_series(js.fit_free_knots, js.BSplineBasis(2, 1), search=False, history=True),
+    "counts": _on_series(js.fit, CUBIC, y=np.round(4 + 3 * SERIES), family="poisson"),
+    "constrained": _on_series(js.fit, CUBIC, constraint="decreasing"),
+    "additive": lambda: js.fit_additive(_table(TIMES), SERIES, TERMS),
+    "KAN": lambda: js.nn.KANLayer(3, 2, 2, learn_knots=True, key=jax.random.key(0)),
+    "learnable": lambda: js.nn.LearnableSpline(2, constraint="increasing", key=jax.random.key(0)),
 }
 
 
@@ -51,7 +62,15 @@ def answers(result):
         return {"scores": result.scores, "best": result.best, **answers(result.fit)}
     if isinstance(result, js.Basis | js.Spline):
         return {"values": result(QUERY)}
+    if isinstance(result, js.nn.KANLayer | js.nn.LearnableSpline):
+        return {"values": result(AT)}
+    if isinstance(result, js.AdditiveFit):
+        table, lam = _table(QUERY), result.lam["time"]
+        errors = result.standard_error(table)
+        return {"values": result(table), "errors": errors, "lam": lam, "fitted": result.fitted}
     asked = {"values": result(QUERY), "errors": result.standard_error(QUERY)}
+    if result.history is not None:
+        asked["path"] = result.history.knots[:2, :5] - START
     asked |= {name: getattr(result, name) for name in ("status", "edf", "lam", "aic")}
     if result._data is not None:
         asked["residuals"] = result.residuals
