@@ -14,11 +14,11 @@ from benchmarks.job import Peer
 
 def dense_design(knot_vector: Any, degree: int, x: Any, where: Callable[..., Any]) -> Any:
     """The textbook Cox-de Boor recursion over all B-splines, for JAX or PyTorch arrays."""
-    x, t = x[..., None], knot_vector
-    values = where((t[:-1] <= x) & (x < t[1:]), x * 0 + 1, x * 0)
+    x, t = x[..., None], knot_vector[(None,) * x.ndim]
+    values = where((t[..., :-1] <= x) & (x < t[..., 1:]), x * 0 + 1, x * 0)
     for k in range(1, degree + 1):
-        widths = t[k:] - t[:-k]
-        share = (x - t[:-k]) / where(widths > 0, widths, widths + 1)
+        widths = t[..., k:] - t[..., :-k]
+        share = (x - t[..., :-k]) / where(widths > 0, widths, widths + 1)
         values = share[..., :-1] * values[..., :-1] + (1 - share[..., 1:]) * values[..., 1:]
     return values
 

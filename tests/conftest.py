@@ -1,8 +1,12 @@
+import gc
 import os
 from importlib.metadata import version
 
 # Nearly all of the suite's time is compilation, and its arrays are small.
-QUICK_COMPILATION = "--xla_backend_optimization_level=0"
+QUICK_COMPILATION = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    " --xla_cpu_parallel_codegen_split_count=1"
+)
 if version("jaxlib").startswith("0.10."):
     QUICK_COMPILATION += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILATION)
@@ -13,6 +17,7 @@ import jax
 import numpy as np
 import pytest
 
+gc.set_threshold(100_000)  # Tracing makes millions of small objects.
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

@@ -235,7 +235,8 @@ def test_many_series_on_one_grid_choose_as_they_do_alone(dtype, rng):
     y[0, 5] = np.nan
     filtered = js.smooth(x, y, weights=weights, criterion=criterion)
     assert_close(together.status, filtered.status)
-    assert_close(together.lam[1:], filtered.lam[1:], rtol=1e-3 if dtype == np.float32 else 1e-5)
+    # Each search ends on a bracket that is 6e-4 wide in log(lam).
+    assert_close(together.lam[1:], filtered.lam[1:], rtol=6e-4)
     assert np.isfinite(together.lam).sum() > 200 and (together.lam != filtered.lam).sum() > 20
 
 

@@ -45,7 +45,7 @@ def summary_of(parameters, kind):
 
 
 def periodic(knots):
-    return js.PeriodicBasis(knots[:2], 2, domain=(0.0, knots[2]))
+    return js.PeriodicBasis(knots[:2], domain=(0.0, knots[2]))
 
 
 def natural_with_points_outside(knots):
@@ -128,6 +128,7 @@ from jaxsplines._kernels import compiled_code
 used = lambda: compiled_code._MAPPINGS.read_bytes().count(b"\\n")
 line = js.Spline([0, 0, 1, 1], [0, 2], degree=1)
 line(0.5)
+compiled_code._SECONDS_BETWEEN_CHECKS = 1e-6
 ceiling = used() + 100
 compiled_code._RESERVE = int(compiled_code._LIMIT.read_text()) - ceiling
 print(all(line(np.ones(m)).sum() == 2 * m and used() < ceiling + 150 for m in range(2, 20)))

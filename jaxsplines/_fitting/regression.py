@@ -59,7 +59,7 @@ def fit(
         >>> import jaxsplines as js
         >>> y = [[0, 1, 2, 1, 0], [4, 3, float("nan"), 1, 0]]
         >>> lines = js.fit([0, 1, 2, 3, 4], y, js.BSplineBasis([2], degree=1))
-        >>> lines([0.5, 2.0]).round(3).tolist()
+        >>> np.array(lines([0.5, 2.0]), float).round(3).tolist()
         [[0.5, 2.0], [3.5, 2.0]]
     """
     y, offset = as_response(y, family, offset)

@@ -24,7 +24,16 @@ def domain_breaks(knot_vector: Array, degree: int) -> Array:
     return knot_vector[..., degree : knot_vector.shape[-1] - degree]
 
 
-def _cox_de_boor(window: Array, arguments: Array, slopes: int | Array = 0) -> tuple[Array, Array]:
+def differentiate(knot_vector: Array, coefficients: Array, degree: int) -> tuple[Array, Array]:
+    """The derivative on each span, of degree `max(degree - 1, 0)`."""
+    if degree == 0:
+        return knot_vector, jnp.zeros_like(coefficients)
+    support = knot_vector[..., degree + 1 : -1] - knot_vector[..., 1 : -degree - 1]
+    slopes = divide_or_zero(degree * jnp.diff(coefficients), support)
+    return knot_vector[..., 1:-1], slopes
+
+
+def cox_de_boor(window: Array, arguments: Array, slopes: int | Array = 0) -> tuple[Array, Array]:
     """Run the recursion, with one of `(degree, ...)` `arguments` in place of x at each level.
 
     The last `slopes` levels are differentiated with respect to x. A loop over levels of one
@@ -70,7 +79,7 @@ def local_values(
         return columns, jnp.full(columns.shape, derivative == 0, knot_vector.dtype)
     offsets = np.arange(1, 2 * degree + 1, dtype=np.int32).reshape(-1, *[1] * first.ndim)
     window = lookup(knot_vector[None], first[None] + offsets)
-    return columns, _cox_de_boor(window, jnp.broadcast_to(x, (degree, *x.shape)), derivative)[0]
+    return columns, cox_de_boor(window, jnp.broadcast_to(x, (degree, *x.shape)), derivative)[0]
 
 
 def bezier_extraction(window: Array, frame: Array | None = None) -> Array:
@@ -89,7 +98,7 @@ def bezier_extraction(window: Array, frame: Array | None = None) -> Array:
     right, left = frame[degree : degree + 1, None], frame[degree - 1 : degree, None]
     ends = jnp.where(levels < power[None], right, left)
     binomials = np.vectorize(math.comb)(degree, power).astype(window.dtype)
-    return _cox_de_boor(window[:, None], ends)[0] * binomials[None]
+    return cox_de_boor(window[:, None], ends)[0] * binomials[None]
 
 
 def taylor_coefficients(window: Array, coefficients: Array, centre: Array, step: Array) -> Array:
@@ -99,7 +108,7 @@ def taylor_coefficients(window: Array, coefficients: Array, centre: Array, step:
     constant in the spline does not cost them any digits.
     """
     degree = len(window) // 2
-    highest, lower = _cox_de_boor(window, jnp.broadcast_to(centre, (degree, *centre.shape)))
+    highest, lower = cox_de_boor(window, jnp.broadcast_to(centre, (degree, *centre.shape)))
     right = pad_axis(window[degree:], 0, 1)
 
     def differentiate(coefficients: Array, level: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -138,4 +147,4 @@ def refined_coefficients(
         finer[..., np.arange(1, degree + 1)[:, None] + np.arange(count)], -2, 0
     )
     local = lookup(coefficients[None], first[None] + offsets[: degree + 1])
-    return add_rows(local * _cox_de_boor(window, arguments)[0])
+    return add_rows(local * cox_de_boor(window, arguments)[0])

@@ -12,15 +12,6 @@ from jaxsplines._kernels.evaluation import domain_of, evaluate
 from jaxsplines._kernels.tails import Tails
 
 
-def differentiate(knot_vector: Array, coefficients: Array, degree: int) -> tuple[Array, Array]:
-    """The derivative on each span, of degree `max(degree - 1, 0)`."""
-    if degree == 0:
-        return knot_vector, jnp.zeros_like(coefficients)
-    support = knot_vector[..., degree + 1 : -1] - knot_vector[..., 1 : -degree - 1]
-    slopes = divide_or_zero(degree * jnp.diff(coefficients), support)
-    return knot_vector[..., 1:-1], slopes
-
-
 def antidifferentiate(knot_vector: Array, coefficients: Array, degree: int) -> tuple[Array, Array]:
     """The antiderivative that is zero at the left end of the domain."""
     support = knot_vector[..., degree + 1 :] - knot_vector[..., : -degree - 1]

@@ -5,6 +5,8 @@ every program. Linux allows a process 65,530 mappings by default, which about 15
 different shapes use up; the next compilation then ends in a segmentation fault.
 """
 
+import functools
+import time
 from pathlib import Path
 
 import jax
@@ -13,9 +15,16 @@ _MAPPINGS = Path("/proc/self/maps")
 _LIMIT = Path("/proc/sys/vm/max_map_count")
 # Enough for the largest program that one call compiles.
 _RESERVE = 15_000
+# Counting takes up to 50 ms, and no compiler fills the reserve this quickly.
+_SECONDS_BETWEEN_CHECKS = 2.0
 
 
 def make_room_to_compile() -> None:
     """Call while tracing: drops JAX's cached programs if mappings are about to run out."""
+    _check(time.monotonic() // _SECONDS_BETWEEN_CHECKS)
+
+
+@functools.lru_cache(maxsize=1)
+def _check(period: float) -> None:
     if _LIMIT.exists() and _MAPPINGS.read_bytes().count(b"\n") > int(_LIMIT.read_text()) - _RESERVE:
         jax.clear_caches()

@@ -3,7 +3,6 @@
 All arrays have the same number of leading batch axes, which broadcast.
 """
 
-import itertools
 import math
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from jax import Array, lax
 from jaxsplines._kernels.arithmetic import add_rows, divide_or_zero, einsum, lookup, materialise
 from jaxsplines._kernels.bspline import (
     bezier_extraction,
+    differentiate,
     domain_breaks,
     local_values,
     sliding_windows,
@@ -129,15 +129,14 @@ def _by_horner(
 def _by_bernstein(
     knot_vector: Array, coefficients: Array, degree: int, x: Array, derivative: int
 ) -> Array:
+    for _ in range(derivative):
+        knot_vector, coefficients = differentiate(knot_vector, coefficients, degree)
+        degree = max(degree - 1, 0)
     breaks = domain_breaks(knot_vector, degree)
     window, local = _span_windows(knot_vector, coefficients, degree)
     mixed = add_rows(bezier_extraction(window) * (local - local[:1])[:, None])
     level, terms = jnp.moveaxis(local[0], 0, -1), list(jnp.moveaxis(mixed, 1, -1))
     rate = divide_or_zero(1, jnp.diff(breaks))
-    for _ in range(derivative):
-        pairs = enumerate(itertools.pairwise(terms))
-        terms = [((j + 1) * b - (len(terms) - 1 - j) * a) * rate for j, (a, b) in pairs]
-        level, terms = 0 * level, terms or [0 * level]
     level, terms, rate, breaks = materialise((level, terms, rate, breaks))
     span = find_span(breaks, x)
     u = (x - lookup(breaks, span)) * lookup(rate, span)

@@ -77,9 +77,11 @@ class NormalEquations:
         self.gram = jnp.where(self.idle[:, None], 0, gram)
         stiffness = penalty.band()
         weight, stiffest = (lax.stop_gradient(a[:, 0].max(axis=0)) for a in (self.gram, stiffness))
+        # A series that failed has no weight, and gets a stand-in that keeps its gradient finite.
+        stand_in = jnp.broadcast_to(weight == 0, (space.size, 1, len(weight))).astype(gram.dtype)
         weight, stiffest = (jnp.where(a > 0, a, 1) for a in (weight, stiffest))
         self.bridge = _BRIDGE_STRENGTH * weight[None, None] * bridge_penalty(space, breaks)
-        bridged = banded.add(self.gram, self.bridge)
+        bridged = banded.add(banded.add(self.gram, stand_in), self.bridge)
         self.pulls = jax.vmap(banded.multiply, (None, 0))(bridged, penalty.null)
         pins = (~penalty.free[:, None]).astype(gram.dtype)
         self.free_gram = banded.add(_restricted(bridged, penalty.free), pins)
@@ -105,7 +107,7 @@ class NormalEquations:
         bent = jax.vmap(banded.solve, (None, 0))(factor, jnp.where(free[None], self.pulls, 0))
         # Gram-Schmidt on the null directions, once the penalised part has taken its share.
         columns = jnp.stack(jnp.broadcast_arrays(null - bent, null, self.pulls), axis=1)
-        floors = _LEAST_RELATIVE_PIVOT * (null * self.pulls).sum(axis=1) + 1e-100
+        floors = _LEAST_RELATIVE_PIVOT * jnp.abs(null * self.pulls).sum(axis=1) + 1e-100
         done = []
         for floor in floors:
             first, columns = columns[0], columns[1:]

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxsplines._kernels import banded
 from jaxsplines._kernels.arithmetic import add_rows, divide_or_zero, pad_axis, safe_sqrt
-from jaxsplines._kernels.bspline import _cox_de_boor
+from jaxsplines._kernels.bspline import cox_de_boor
 from jaxsplines._kernels.space import Space
 
 
@@ -60,7 +60,7 @@ def derivative_penalty(space: Space, breaks: Array, order: int) -> Penalty:
     nodes, weights = (a[:, None, None] for a in np.polynomial.legendre.leggauss(degree + 1))
     left, half = unit.T[None, :-1], jnp.diff(unit).T[None] / 2
     x = left + half * (1 + nodes)
-    values = _cox_de_boor(window[:, None], jnp.broadcast_to(x, (degree, *x.shape)))[0]
+    values = cox_de_boor(window[:, None], jnp.broadcast_to(x, (degree, *x.shape)))[0]
     rows = _combine(values * safe_sqrt(half * weights)[None], coefficients)
     log_unit = (2 * order - 1) * jnp.log(length)
     return _polynomial_penalty(space, unit, order, rows, space.columns, log_unit, 0)
@@ -145,7 +145,7 @@ def _coefficient_rows(space: Space, breaks: Array, order: int, *, unclamp: bool)
         extended = knots + widths[:1] * np.minimum(beyond - space.degree, 0)
         extended += widths[-1:] * np.maximum(beyond - space.bspline_count, 0)
         inner = order + 1 + np.arange(degree)[:, None, None] + index[None]
-        weights = _cox_de_boor(window[:, None], extended[inner])[0]
+        weights = cox_de_boor(window[:, None], extended[inner])[0]
         moved = (extended != knots)[inner].any(axis=0) & (widths > 0)[None]
         rows = jnp.where(moved[:, None], _combine(weights, rows), rows)
     supported = knots[index + space.degree + 1] > knots[index + order]

@@ -15,7 +15,7 @@ from jaxsplines._inputs.pytrees import pytree, static
 from jaxsplines._kernels.evaluation import spread_columns
 from jaxsplines._splines.basis import Basis, require_basis
 from jaxsplines._splines.bsplines import BSplineBasis
-from jaxsplines._splines.natural import NaturalBasis, _reflect
+from jaxsplines._splines.natural import NaturalBasis, reflect
 from jaxsplines._splines.penalty import Roughness
 from jaxsplines._splines.truncated_power import TruncatedPowerBasis
 
@@ -123,5 +123,5 @@ def without_intercept(basis: Basis, coefficients: Array) -> tuple[Array, Array]:
     if not isinstance(basis, NaturalBasis):
         return constant, rest[..., : basis.size - 1]
     for mirror in basis._mirrors(rest.dtype, skipped=1):
-        rest = _reflect(rest, mirror)
+        rest = reflect(rest, mirror)
     return constant, rest[..., 2:]

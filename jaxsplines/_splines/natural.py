@@ -42,7 +42,7 @@ class NaturalBasis(Basis):
 
     def _own_coefficients(self, coefficients: Array) -> Array:
         for mirror in self._mirrors(coefficients.dtype, skipped=0):
-            coefficients = _reflect(coefficients, mirror)
+            coefficients = reflect(coefficients, mirror)
         return coefficients[..., 2:]
 
     def _entries(self, x: Array, derivative: int, intercept: bool) -> tuple[Array, Array]:
@@ -76,10 +76,10 @@ class NaturalBasis(Basis):
         curvature = local_values(unitless, 3, domain_of(unitless, 3), derivative=2)
         conditions = spread_columns(*curvature, self.size + 2)[..., skipped:]
         first = _mirror(conditions[..., 0, :], 0)
-        return first, _mirror(_reflect(conditions[..., 1, :], first), 1)
+        return first, _mirror(reflect(conditions[..., 1, :], first), 1)
 
 
-def _reflect(vector: Array, mirror: Array) -> Array:
+def reflect(vector: Array, mirror: Array) -> Array:
     return vector - mirror * (mirror * vector).sum(axis=-1, keepdims=True)
 
 

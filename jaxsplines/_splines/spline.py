@@ -31,7 +31,7 @@ from jaxsplines._inputs.pytrees import (
 )
 from jaxsplines._kernels import calculus
 from jaxsplines._kernels.arithmetic import divide_or_zero
-from jaxsplines._kernels.bspline import domain_breaks
+from jaxsplines._kernels.bspline import differentiate, domain_breaks
 from jaxsplines._kernels.evaluation import domain_of, evaluate, span_polynomials, without_nan
 from jaxsplines._kernels.roots import find_roots
 from jaxsplines._kernels.series_map import map_series
@@ -177,7 +177,7 @@ class Spline:
     def _calculus(self, times: int) -> "Spline":
         spline = self
         for _ in range(abs(times)):
-            operation = calculus.antidifferentiate if times > 0 else calculus.differentiate
+            operation = calculus.antidifferentiate if times > 0 else differentiate
             knot_vector, coefficients = spline._transformed(operation)
             spline = replace(
                 spline,

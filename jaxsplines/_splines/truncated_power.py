@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxsplines._inputs.pytrees import pytree
 from jaxsplines._kernels.arithmetic import lookup
-from jaxsplines._kernels.calculus import differentiate
+from jaxsplines._kernels.bspline import differentiate
 from jaxsplines._kernels.series_map import map_series
 from jaxsplines._kernels.space import Space
 from jaxsplines._splines.basis import Basis
