@@ -233,3 +233,9 @@ def test_ragged_series_match_r(case, table, columns):
     assert_close(fit(inputs["grid"]), outputs["fit"], rtol=2e-6)
     assert_close(fit.edf, outputs["df"], rtol=1e-6)
     assert_close(fit.rss, outputs["rss"], rtol=1e-4, atol=1e-9)
+
+
+def test_two_points_give_a_line_and_no_estimate_of_the_noise(dtype, rng):
+    fit = js.smooth(*rng.random((2, 200, 2)), lam=0.3)
+    assert_close(fit.edf, 2, atol=1e-6)
+    assert np.isnan(fit.sigma).all()

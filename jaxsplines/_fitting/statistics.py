@@ -51,7 +51,7 @@ def gaussian_statistics(sums: Sums, n_points: Array, edf: Array) -> Statistics:
     rss, total, log_weights = sums
     failed = jnp.isnan(edf)
     n, edf = jnp.where(failed, 1, n_points).astype(rss.dtype), jnp.where(failed, 0, edf)
-    saturated = edf >= n
+    saturated = _is_saturated(n, edf)
     freedom = jnp.where(saturated, 1, n - edf)
     misfit = n * (jnp.log(2 * math.pi * jnp.where(rss > 0, rss, 1) / n) + 1) - log_weights
     misfit = jnp.where(rss > 0, misfit, -jnp.inf)
@@ -82,9 +82,14 @@ def likelihood_statistics(sums: LikelihoodSums, n_points: Array, edf: Array) -> 
         bic=misfit + jnp.log(n) * edf,
         r_squared=1 - divide_or_zero(sums.residual_squares, sums.total_squares),
         deviance=sums.deviance,
-        dispersion=jnp.where(edf < n, divide_or_zero(sums.pearson, n - edf), jnp.nan),
+        dispersion=jnp.where(_is_saturated(n, edf), jnp.nan, divide_or_zero(sums.pearson, n - edf)),
     )
     return jax.tree.map(lambda value: jnp.where(failed, jnp.nan, value), statistics)
+
+
+def _is_saturated(n: Array, edf: Array) -> Array:
+    """Whether no freedom is left to measure the noise. A smoother's edf is a rounded sum."""
+    return edf >= n * (1 - jnp.finfo(edf.dtype).eps ** 0.75)
 
 
 @jax.jit
@@ -136,6 +141,5 @@ def band(centre: Array, errors: Array, factor: Array) -> tuple[Array, Array]:
     """`centre` less and plus each series' `factor` times its `(..., m)` standard errors."""
     undefined = jnp.isnan(errors)
     margin = with_rank(factor[..., None], errors.ndim - 1) * jnp.where(undefined, 0, errors)
-    return jnp.where(undefined, jnp.nan, centre - margin), jnp.where(
-        undefined, jnp.nan, centre + margin
-    )
+    margin = jnp.where(undefined, jnp.nan, margin)
+    return centre - margin, centre + margin

@@ -19,8 +19,7 @@ from jaxsplines._inputs.arrays import (
     with_rank,
 )
 from jaxsplines._inputs.pytrees import pytree, replace, static
-from jaxsplines._kernels import calculus
-from jaxsplines._kernels.bspline import refined_coefficients
+from jaxsplines._kernels.bspline import differentiate, refined_coefficients
 from jaxsplines._kernels.evaluation import evaluate
 from jaxsplines._kernels.monotone import Monotone
 from jaxsplines._kernels.sharding import with_inferred_sharding
@@ -209,5 +208,5 @@ def _starting_params(grid: Grid, start: Array, constraint: str | None, key: Arra
     if constraint is None:
         return start + noise * (2 / (grid.size - 1))
     rising = _SIGNS[constraint] * start
-    _, slopes = calculus.differentiate(grid.knot_vector(start.dtype), rising, grid.degree)
+    _, slopes = differentiate(grid.knot_vector(start.dtype), rising, grid.degree)
     return _monotone_params((start[..., :1] + start[..., -1:]) / 2, slopes - _LEAST_SLOPE) + noise
