@@ -40,7 +40,7 @@ class Design:
         if space.ends == "periodic":
             start = breaks[:, :1]
             x = start + jnp.mod(x - start, breaks[:, -1:] - start)
-        self.span = find_span(breaks, x)
+        self.span = materialise(find_span(breaks, x))
         left, right = self.at_points(jnp.stack([breaks[:, :-1], breaks[:, 1:]]))
         self.u = (x - left) / (right - left)
         self.linear_tails = space.ends == "natural" and space.points_outside
@@ -88,12 +88,13 @@ class Design:
         Returns:
             `(degree + 1, degree + 1, spans, series)` and `(degree + 1, spans, series)`.
         """
-        powers = range(self.space.degree + 1)
+        degree = self.space.degree
+        powers = range(degree + 1)
 
         def canonical(i: int, j: int) -> tuple[int, int]:
             if self.linear_tails:
                 return min(i, j), max(i, j)
-            return (i + j) // 2, (i + j + 1) // 2
+            return (i + j, 0) if i + j <= degree else (i + j - degree, degree)
 
         pairs = sorted({canonical(i, j) for i in powers for j in powers})
         sums = self._sums(pairs, weights, values)
@@ -127,17 +128,19 @@ class Design:
         return sums.reshape(series, -1, *lanes)
 
     def _term(self, u: Array, power: np.ndarray) -> Array:
-        """The Bernstein term of each `power`; a power of -1 stands for the constant 1."""
+        """The Bernstein term of each `power`."""
         degree = self.space.degree
         power = power.reshape((1,) * (u.ndim - power.ndim) + power.shape)
         term = jnp.ones_like(u)
         for level in range(degree):
-            term *= jnp.where(level < power, u, 1 - u)
+            # u or 1 - u, as one fused multiply-add, which is faster than a choice.
+            rising = level < power
+            term *= (2.0 * rising - 1) * u + (1.0 - rising)
         if self.linear_tails:
             for outside, distance, index in ((u < 0, u, power), (u > 1, 1 - u, degree - power)):
                 slope = (index == 1) - degree * (index == 0).astype(u.dtype)
                 term = jnp.where(outside, (index == 0) + distance * slope, term)
-        return jnp.where(power < 0, 1, term)
+        return term
 
     def _sums(self, pairs: list[tuple[int, int]], weights: Array, values: Array) -> Array:
         """Sum `weights` times each pair of terms, then `values` times each term, by span.
@@ -151,9 +154,12 @@ class Design:
 
         def chunk_sums(span: Array, u: Array, weights: Array, values: Array) -> Array:
             u, weights, values = (a[..., None] for a in (u, weights, values))
-            scale = jnp.where(second[None, None] < 0, values, weights)
-            addends = scale * self._term(u, first) * self._term(u, second)
-            return self._scatter(span, addends)
+            scale = values
+            for power in np.unique(second[second >= 0]):
+                scale = jnp.where(
+                    second[None, None] == power, weights * self._term(u, power), scale
+                )
+            return self._scatter(span, scale * self._term(u, first))
 
         return _sum_over_chunks(chunk_sums, self.span, self.u, weights, values).T
 
@@ -168,7 +174,7 @@ class SharedDesign:
         local = times(design.extraction[..., 0][:, :, span], terms)
         columns = jnp.asarray(space.columns.T)[:, span]
         hits = columns[:, None] == np.arange(space.size, dtype=np.int32)[None, :, None]
-        self.transpose = add_rows(jnp.where(hits, local[:, None], 0))
+        self.transpose = materialise(add_rows(jnp.where(hits, local[:, None], 0)))
 
     def values(self, unknowns: Array) -> Array:
         """`B c`: the spline at the points."""

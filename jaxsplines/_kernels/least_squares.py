@@ -80,17 +80,23 @@ def _complete_grid(
     pseudoinverse = banded.solve(factor, design.transpose)
     operator, heaviest = pseudoinverse * weights, weights.argmax()
 
-    def shortcut() -> Solution:
+    def multiply() -> Array:
+        # Rows add up to 1 only to within the condition number, which y's level must not meet.
         level = lax.dynamic_slice_in_dim(points.y, heaviest, 1, axis=1)
-        unknowns = einsum("sn,pn->sp", points.y - level, operator)
-        coefficients = space.bspline_coefficients(unknowns.T, breaks).T + level
-        each = jnp.zeros(len(level), jnp.int32)
+        return einsum("sn,np->sp", points.y, operator.T) + level * (1 - operator.sum(axis=1))[None]
+
+    def shortcut() -> Solution:
+        coefficients = space.bspline_coefficients(unknowns.T, breaks).T
+        each = jnp.zeros(len(unknowns), jnp.int32)
         return Solution(coefficients, each + space.size, each + screening.n_points, each, each > 0)
 
     # By Cauchy-Schwarz, this bounds the swing whatever y is.
     gain = (pseudoinverse * operator).sum(axis=1).max() * screening.total_weight
     sound = (factor.condition < limits.condition) & (gain < limits.swing**2) & ~screening.failed
-    return sound[0] & jnp.isfinite(points.y.sum()), shortcut
+    # A gap shows in the product. A glance at some series usually spares a tile that has gaps.
+    promising = sound[0] & jnp.isfinite(points.y[:_GROUP].sum())
+    unknowns = lax.cond(promising, multiply, lambda: jnp.full((points.series, space.size), jnp.nan))
+    return jnp.isfinite(unknowns.sum()), shortcut
 
 
 def _solve_each(space: Space, points: Points, breaks: Array, limits: _Limits) -> Solution:
