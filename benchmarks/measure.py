@@ -15,6 +15,8 @@ from benchmarks.job import Job, Peer
 
 _SECONDS_PER_CONTESTANT = 0.5
 _MOST_ROUNDS = 25
+# Slower calls get a few rounds too, since the first use of fresh memory can cost more than they do.
+_FEWEST_ROUNDS, _SECONDS_FOR_FEWEST = 7, 2.5
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,10 @@ def measure(group: str, index: int, x64: bool) -> Measurement:
 
     times: dict[str, list[float]] = {name: [] for name in contestants}
     spent = dict.fromkeys(contestants, 0.0)
-    for _ in range(_MOST_ROUNDS):
+    for count in range(_MOST_ROUNDS):
+        budget = _SECONDS_FOR_FEWEST if count < _FEWEST_ROUNDS else _SECONDS_PER_CONTESTANT
         for name, run in contestants.items():
-            if spent[name] < _SECONDS_PER_CONTESTANT:
+            if spent[name] < budget:
                 start = time.perf_counter()
                 times[name].append(run()[1])
                 spent[name] += time.perf_counter() - start

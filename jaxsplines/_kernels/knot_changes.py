@@ -22,7 +22,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsplines._kernels import banded
-from jaxsplines._kernels.arithmetic import add_rows, divide_or_zero, einsum, pad_axis
+from jaxsplines._kernels.arithmetic import add_rows, divide_or_zero, einsum, materialise, pad_axis
 from jaxsplines._kernels.design import Design, mix
 from jaxsplines._kernels.screening import Points, screen
 from jaxsplines._kernels.space import Space
@@ -87,7 +87,8 @@ def slope(space: Space, data: Standardised, knots: Array) -> Slope:
     weighted, projected, solved = fit.project(table)
     rows = functools.partial(jnp.reshape, shape=(-1, *table.shape[2:]))
     left = jnp.concatenate([rows(table), projected])
-    curvature = einsum("ajs,aks->sjk", left, jnp.concatenate([rows(weighted), -solved]))
+    right = jnp.concatenate([rows(weighted), -solved])
+    curvature = einsum("ajs,aks->sjk", *materialise((left, right)))
     gradient = -2 * (table * fit.scores[:, :, None]).sum(axis=(0, 1))
     return Slope(fit.rss, gradient.T, 2 * curvature, fit.is_wild().astype(fit.rss.dtype))
 
@@ -251,12 +252,12 @@ class _LocalFit:
             )
             for which, whole, left in zip(index, coefficients, on_left, strict=True)
         ]
-        return functools.reduce(jnp.add, parts)
+        return materialise(functools.reduce(jnp.add, parts))
 
     def project(self, table: Array) -> tuple[Array, Array, Array]:
         """For functions F in `cut_off`'s form: `B'WF` by span and in all, and F's own fit."""
         space = self.space
-        weighted = mix(self.blocks[:, :, :, None], table[:, None])[:, 0]
+        weighted = materialise(mix(self.blocks[:, :, :, None], table[:, None])[:, 0])
         flat = weighted.reshape(*weighted.shape[:2], -1)
         projected = banded.add_up_vector(flat, space.columns, space.size)
         projected = projected.reshape(space.size, *weighted.shape[2:])

@@ -49,14 +49,13 @@ class Inverse(NamedTuple):
         """The product with `(size, series)`, and the part of it that is penalised."""
         shares = (self.spread * vector[None]).sum(axis=1, keepdims=True)
         bent = banded.solve(self.factor, jnp.where(self.free, vector, 0))
-        bent += (shares * (self.spread - self.null_part)).sum(axis=0)
-        return bent + (shares * self.null_part).sum(axis=0), bent
+        bent = sum(shares * (self.spread - self.null_part), bent)
+        return sum(shares * self.null_part, bent), bent
 
     def band(self) -> Array:
         """The entries that lie within the band."""
         band = jnp.where(self.free[:, None], banded.inverse_band(self.factor), 0)
-        shifted = _shifted(self.spread.swapaxes(0, 1), band.shape[1])
-        return band + (shifted * shifted[:, :1]).sum(axis=2)
+        return sum((_shifted(row, band.shape[1]) * row[:, None] for row in self.spread), band)
 
 
 class PenalisedSolution(NamedTuple):
