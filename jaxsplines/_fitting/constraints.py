@@ -210,6 +210,7 @@ def _series(*operands: Any) -> int:
 def _fit(constraint: str, task: Task) -> tuple[Outcome, Array]:
     problem = _Problem(task.space, constraint, None)
     operands, tiling = tiled(task.space, task.data.points, task.basis)
+    tiling["footprint"] //= 2  # The search takes many small steps, which wider tiles repay.
     kernel = functools.partial(problem.least_squares, dtype=task.data.y.dtype)
     (status, edf, coefficients, bound), screening = map_series(kernel, *operands, None, **tiling)
     return task.outcome(screening, status, edf, coefficients), bound

@@ -148,6 +148,8 @@ class Design:
         Returns:
             `(sums, spans, series)`.
         """
+        if len(self.span) == 1 and suits_shared_design(self.space, self.u.shape[1], len(values)):
+            return self._sums_on_grid(pairs, weights, values)
         lanes = pairs + [(power, -1) for power in range(self.space.degree + 1)]
         # XLA vectorises across the lanes only if they fill whole registers.
         first, second = np.array(lanes + lanes[-1:] * (-len(lanes) % _LANES)).T
@@ -162,6 +164,16 @@ class Design:
             return self._scatter(span, scale * self._term(u, first))
 
         return _sum_over_chunks(chunk_sums, self.span, self.u, weights, values).T
+
+    def _sums_on_grid(self, pairs: list[tuple[int, int]], weights: Array, values: Array) -> Array:
+        """`_sums` as matrix products, for series that share their points and knots."""
+        terms, (first, second) = jnp.stack(self.terms()), np.array(pairs).T
+        within = (self.span == jnp.arange(self.space.spans)[:, None])[None]
+        tables = materialise(
+            [jnp.where(within, a, 0) for a in (terms[first] * terms[second], terms)]
+        )
+        arrays = jnp.broadcast_arrays(weights, values)
+        return jnp.concatenate([*map(functools.partial(einsum, "kpn,sn->kps"), tables, arrays)])
 
 
 class SharedDesign:

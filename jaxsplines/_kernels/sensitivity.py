@@ -56,15 +56,19 @@ def solution_tangent(
             moved = times(slope.swapaxes(0, 1), design.local(unknowns))
             return times(slope, misfit) - times(design.extraction, times(products, moved))
 
-        rates = jax.vmap(pull_of_knot, out_axes=1)(space.extraction_slopes(breaks))
-        blocks = times(materialise(rates), space.windows(break_changes))
+        rates = materialise(jax.vmap(pull_of_knot)(space.extraction_slopes(breaks)))
+        blocks = add_rows(rates * space.windows(break_changes)[:, None])
         pull += banded.add_up_vector(blocks, space.columns, space.size)
     else:
         gram, _ = make_design(space, breaks, x, len(level)).normal_equations(weights, y)
 
     strength = bridge_strength(gram, solution.bridged, BRIDGE_STRENGTH)
     if break_changes is not None:
-        pull -= strength[0] * derivative_on_tile(bending, [breaks], [break_changes])
+        pull -= lax.cond(
+            solution.bridged.any(),
+            lambda: strength[0] * derivative_on_tile(bending, [breaks], [break_changes]),
+            lambda: jnp.zeros_like(pull),
+        )
     factor = banded.factorise(banded.add(gram, strength * bridge_penalty(space, breaks)))
     return derivative_on_tile(
         lambda unknowns, breaks: space.bspline_coefficients(unknowns.T, breaks).T,
