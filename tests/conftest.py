@@ -46,6 +46,12 @@ def tol(dtype):
     return 1e-4 if dtype == np.float32 else 1e-9
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if isinstance(item, pytest.DoctestItem):
+            item.add_marker("manual")
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

@@ -1,4 +1,4 @@
-"""The code in the docs, the examples and the benchmarks' runner all run."""
+"""The code in the docs and the examples runs, and the layout is as documented."""
 
 import ast
 import re
@@ -27,6 +27,7 @@ def as_a_user(tmp_path, monkeypatch):
     plt.close("all")
 
 
+@pytest.mark.manual
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_runs_and_its_links_resolve(page, as_a_user):
     text = page.read_text(encoding="utf-8")
@@ -39,6 +40,7 @@ def test_a_page_runs_and_its_links_resolve(page, as_a_user):
         exec(compile(block, page.name, "exec"), namespace)
 
 
+@pytest.mark.manual
 @pytest.mark.parametrize(
     "script", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name
 )

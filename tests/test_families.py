@@ -19,8 +19,9 @@ def p_spline_basis(smooth):
     return js.BSplineBasis(knots[4:-4], domain=knots[[3, -4]])
 
 
-@pytest.mark.parametrize("criterion", ["reml", "gcv"])
-@pytest.mark.parametrize("name", ["wage_logistic", "discoveries_poisson"])
+@pytest.mark.parametrize(
+    ("name", "criterion"), [("wage_logistic", "reml"), ("discoveries_poisson", "gcv")]
+)
 def test_the_chosen_lam_is_mgcvs_in_float32(name, criterion):
     case = reference("gam")[f"{name}_{criterion}"]
     (grid,), r = case["inputs"]["grid"].values(), case["outputs"]

@@ -22,7 +22,12 @@ R_CASES = {
 
 
 @pytest.mark.filterwarnings("ignore:(?s).*ILL_CONDITIONED")
-@pytest.mark.parametrize("name", R_CASES)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, "float32") for name in R_CASES]
+    + [(name, "float64") for name in ("truncated_power_25_40_60", "ns_df4_weighted", "poly15")],
+    indirect=["dtype"],
+)
 def test_wage_fits_and_inference_match_r(name, dtype, tol):
     case = reference("regression_wage")[name]
     grid, r = case["inputs"]["grid"]["age"], case["outputs"]

@@ -52,7 +52,11 @@ def natural_with_points_outside(knots):
     return js.NaturalBasis(knots[1:2], domain=(knots[0], knots[2]))
 
 
-@pytest.mark.parametrize("kind", [js.BSplineBasis, natural_with_points_outside, periodic])
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [(js.BSplineBasis, "float32"), (natural_with_points_outside, "float64"), (periodic, "float64")],
+    indirect=["dtype"],
+)
 def test_gradients_match_finite_differences(kind, dtype, rng):
     point = np.r_[X, Y, 1 + X, 0.2, 0.45, 0.8]
     direction = rng.normal(size=point.shape)

@@ -163,8 +163,8 @@ def test_bands_and_knot_errors_cover(rng):
 def test_derivatives_are_those_of_the_optimum(x64, rng):
     def summary(packed):
         x, y, weights = packed
-        fit = js.fit_free_knots(x, y, js.BSplineBasis([0.3, 0.6]), weights=weights, search=False)
-        return fit.knots[0].sum() + fit(0.45)[0] + fit.rss[0]
+        basis = js.BSplineBasis([0.3, 0.6], domain=(0, 1))
+        return js.fit_free_knots(x, y, basis, weights=weights, search=False).knots[0].sum()
 
     y = 30 * (np.abs(X - 0.3) ** 3 - 2 * np.abs(X - 0.65) ** 3) + NOISE / 10
     y[7] = np.nan

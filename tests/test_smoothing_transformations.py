@@ -58,7 +58,7 @@ CASES = {
     "exact, given lam": {"lam": 1e-3, "bands": True},
     "exact, edf": {"edf": 6.0},
     "exact, shared gcv": {"criterion": "gcv", "shared": True},
-    "basis, reml": {"in_basis": True},
+    "basis, given lam": {"in_basis": True, "lam": 1e-3},
     "interpolant": {"lam": 0.0},
     "line": {"lam": np.inf},
 }

@@ -194,7 +194,7 @@ class SharedDesign:
 
     def project(self, values: Array) -> Array:
         """`B' v`."""
-        return einsum("pn,sn->ps", self.transpose, values)
+        return einsum("sn,pn->sp", materialise(values), self.transpose).T
 
     def normal_equations(self, weights: Array, values: Array) -> tuple[Array, Array]:
         """`B'WB` and `B' v`."""
@@ -219,7 +219,9 @@ def suits_shared_design(space: Space, points: int, series: int) -> bool:
 def tile_footprint(space: Space, points: int, shared: bool) -> int:
     """What one series counts towards the size of a tile."""
     dense = shared and suits_shared_design(space, points, _FEWEST_DENSE_SERIES)
-    return max(points // 2 if dense else points, space.size * (space.width + 1) // 2)
+    # A tile forms a dense design anew, so long series still come many at a time.
+    length = min(points // 2, max(points // 8, 256)) if dense else points
+    return max(length, space.size * (space.width + 1) // 2)
 
 
 @functools.singledispatch

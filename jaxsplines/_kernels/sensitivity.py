@@ -50,14 +50,17 @@ def solution_tangent(
         design = Design(space, breaks, x)
         products, loads = design.moments(weights, weights * y)
         gram = design.gram(products)
-        misfit = loads - times(products, design.polynomials(unknowns))
+        misfit = materialise(loads - times(products, design.polynomials(unknowns)))
 
         def pull_of_knot(slope: Array) -> Array:
-            moved = times(slope.swapaxes(0, 1), design.local(unknowns))
-            return times(slope, misfit) - times(design.extraction, times(products, moved))
+            moved = materialise(times(slope.swapaxes(0, 1), design.local(unknowns)))
+            resisted = materialise(times(products, moved))
+            return times(slope, misfit) - times(design.extraction, resisted)
 
         rates = materialise(jax.vmap(pull_of_knot)(space.extraction_slopes(breaks)))
-        blocks = add_rows(rates * space.windows(break_changes)[:, None])
+        # Row by row, since XLA is slow at the sum that a broadcast would become in a gradient.
+        moves = space.windows(break_changes)
+        blocks = jnp.stack([add_rows(rate * moves) for rate in jnp.unstack(rates, axis=1)])
         pull += banded.add_up_vector(blocks, space.columns, space.size)
     else:
         gram, _ = make_design(space, breaks, x, len(level)).normal_equations(weights, y)
