@@ -85,7 +85,7 @@ def test_close_points_timestamps_and_long_series_keep_their_digits(rng, dtype, t
     assert_close(spline(GRID), expected, atol=tol)
 
     seconds = np.cumsum(rng.integers(5, 15, (3, 300)), axis=1)
-    dates = np.datetime64("2027-01-01T00:00:00") + seconds
+    dates = np.datetime64("2027-01-01T00:00:00") + seconds.astype("timedelta64[s]")
     with no_compilation():
         dated = js.interpolate(dates, y)
     expected = [CubicSpline(a, b)(a[:50] + 0.5) for a, b in zip(seconds, y, strict=True)]

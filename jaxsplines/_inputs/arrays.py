@@ -64,7 +64,7 @@ def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
     if isinstance(sample, datetime.date | np.datetime64):
         return np.array([_utc(item) for item in array.flat], "datetime64").reshape(array.shape)
     try:
-        return array.astype("timedelta64" if isinstance(sample, datetime.timedelta) else float)
+        return array.astype("timedelta64[us]" if isinstance(sample, datetime.timedelta) else float)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must hold numbers only: {error}.") from error
 
