@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import jaxsplines as js
+from jaxsplines._kernels import series_map, tuning
 from tests.support import AT, assert_close, central_difference, no_compilation
 from tests.test_devices import by_series
 
@@ -119,3 +120,28 @@ def test_the_cuda_program_stays_on_the_device_and_contracts_at_full_precision(na
     assert not re.search("callback|lapack|cusolver", text)
     for contraction in re.findall(r"stablehlo\.(?:dot|conv[^e]).*", text):
         assert "[HIGHEST, HIGHEST]" in contraction
+
+
+def test_kernels_that_are_sized_for_an_accelerator_give_the_same_answers(monkeypatch):
+    x, y = messy(2, ties=True)
+    y[:20, 4:] = np.nan
+    lam = np.r_[0, np.inf, np.geomspace(1e-12, 1e3, SERIES - 4), 0, np.inf]
+
+    def answers():
+        fits = js.smooth(x, y), js.smooth(x, y, lam=lam), js.fit(x, y, QUADRATIC)
+        return [fit.edf for fit in fits] + [fit.fitted for fit in fits]
+
+    expected = answers()
+    monkeypatch.setattr(series_map, "tracing_for", lambda cpu: tuning.tracing_for(cpu=False))
+    # Another length, so that nothing comes from a cache.
+    x, y = (np.pad(a, ((0, 0), (0, 1)), constant_values=np.nan) for a in (x, y))
+    for actual, wanted in zip(answers(), expected, strict=True):
+        assert_close(np.asarray(actual)[..., :POINTS], wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_on_a_gpu_no_loop_runs_over_the_points_or_over_small_tiles():
+    array = jax.ShapeDtypeStruct((20_000, 1024), np.float32)
+    program = jax.jit(lambda x, y: (js.smooth(x, y).edf, js.fit(x, y, QUADRATIC).rss))
+    text = program.trace(array, array).lower(lowering_platforms=("cuda",)).as_text()
+    lengths = re.findall(r"cond \{\s+\S+ = stablehlo.constant dense<(\d+)>", text)
+    assert max(map(int, lengths)) == 32

@@ -134,3 +134,12 @@ def test_gradients_match_finite_differences_beside_a_failed_series(degree, bound
     points, direction = np.stack([x, y]), rng.normal(size=(2, *x.shape))
     slope = central_difference(lambda points: total(points)[0], points, direction, 1e-7)
     assert_close((total(points)[1] * direction).sum(), slope, rtol=1e-5)
+
+
+def test_traced_series_on_one_grid_match_scipy_with_and_without_gaps(rng):
+    x, y = np.linspace(0, 1, 12), rng.normal(size=(3, 12))
+    curves = jax.jit(jax.vmap(lambda y: js.interpolate(x, y)(x[1:] - 0.04)))
+    for gap in (0, np.nan):
+        y[1, 4] += gap
+        splines = [make_interp_spline(x[~np.isnan(row)], row[~np.isnan(row)]) for row in y]
+        assert_close(curves(y), [spline(x[1:] - 0.04) for spline in splines], atol=1e-5)

@@ -75,7 +75,7 @@ def interpolate(x: Any, y: Any, *, degree: int = 3, boundary: str = "not-a-knot"
     shared = x.size == x.shape[-1] < y.size and _is_complete(y)
     method = _Interpolation(degree, boundary, shared, dtype)
     knot_vector, coefficients, status = _interpolate(
-        method, rank, _with_all_digits(offsets, dtype), _with_all_digits(y, dtype)
+        method, rank, is_traced(y), _with_all_digits(offsets, dtype), _with_all_digits(y, dtype)
     )
     report(status, where="")
     return spline_on_axis(axis, knot_vector, coefficients, degree, method.tails)
@@ -154,6 +154,18 @@ class _Interpolation:
             knot_vector = jnp.where(failed, jnp.nan, knot_vector)
         return knot_vector, jnp.where(failed, jnp.nan, coefficients), status
 
+    def on_any_tile(self, x: Array, y: Array) -> tuple[Array, Array, Array]:
+        """The same, for y that the host could not check: a complete tile shares its equations."""
+        if not len(x) == 1 < len(y):
+            return self(x, y)
+
+        def together() -> tuple[Array, Array, Array]:
+            knot_vector, coefficients, status = dataclasses.replace(self, shared=True)(x, y)
+            failed = has(status, Status.FAILED)[:, None]
+            return jnp.where(failed, jnp.nan, knot_vector), coefficients, status
+
+        return lax.cond(jnp.isnan(y.sum()), lambda: self(x, y), together)
+
     def _solve(self, nodes: Nodes) -> tuple[Array, Array]:
         degree, boundary = self.degree, self.boundary
         breaks = collocation.interpolation_breaks(nodes, degree, boundary)
@@ -170,14 +182,14 @@ class _Interpolation:
         return knot_vector, collocation.coefficients_with_ends(nodes, knot_vector, degree, boundary)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _interpolate(
-    method: _Interpolation, rank: int, x: Array, y: Array
+    method: _Interpolation, rank: int, traced: bool, x: Array, y: Array
 ) -> tuple[Array, Array, Array]:
     length = y.shape[-1] // (2 if y.dtype == jnp.uint32 else 1)
     footprint = length // 2 if method.shared else 2 * length
     over_series = functools.partial(map_series, rank=rank, dtype=method.dtype, footprint=footprint)
     if not method.shared:
-        return over_series(method, x, y)
+        return over_series(method.on_any_tile if traced else method, x, y)
     knot_vector = over_series(lambda x: method(x, jnp.zeros((1, length)))[0], x)
     return knot_vector, *over_series(lambda x, y: method(x, y)[1:], x, y)

@@ -29,6 +29,7 @@ from jaxsplines._kernels.reweighting import (
 )
 from jaxsplines._kernels.screening import Points, screen
 from jaxsplines._kernels.status import Status, flag
+from jaxsplines._kernels.tuning import Tuned
 
 # Ratios to the Gram matrix's diagonal. The damping keeps a separated direction above rounding.
 _BRIDGE_STRENGTH = 1e-9
@@ -37,6 +38,7 @@ _DAMPING = 1e-14
 # Rank is judged at no more than this far above the faintest strength, lest the data round away.
 _LOG_RANK_RANGE = 27.0
 _REFINEMENTS = 3
+_WEIGHTED_ELEMENTS = Tuned(cpu=0, accelerator=2**26)
 
 
 class DenseModel(Model):
@@ -58,14 +60,16 @@ class DenseModel(Model):
         return dense.multiply(self.design.mT, values.T)
 
     def gram(self, weights: Array) -> Array:
-        """`B'WB`, one series at a time, since the weighted design of all would be large."""
+        """`B'WB`, a few series at a time, since the weighted design of all would be large."""
 
         @jax.checkpoint
         def of_series(index: Array) -> Array:
             design, weight = (a[index % len(a)] for a in (self.design, weights))
             return einsum("ni,nj->ij", design * weight[:, None], design)
 
-        return lax.map(of_series, jnp.arange(max(len(self.design), len(weights))))
+        series = jnp.arange(max(len(self.design), len(weights)))
+        together = _WEIGHTED_ELEMENTS() // self.design[0].size
+        return lax.map(of_series, series, batch_size=together or None)
 
     def normal_equations(self, weights: Array, values: Array) -> tuple[Array, Array]:
         return self.gram(weights), self.project(values)

@@ -69,7 +69,7 @@ def _solve_tridiagonal(lower: Array, upper: Array, right: Array) -> Array:
     """Parallel cyclic reduction: each round couples a row to those twice as far away."""
     rounds = min(_REDUCTIONS, (right.shape[1] - 1).bit_length())
     reach = 2**rounds - 1
-    system = [pad_axis(a, reach, reach, axis=1) for a in (lower, upper, right)]
+    system = [pad_axis(a, reach, reach, axis=1) for a in materialise((lower, upper, right))]
     for distance in (2**k for k in range(rounds)):
         system = materialise(system)
         above, (lower, upper, right), below = (

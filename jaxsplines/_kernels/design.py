@@ -17,8 +17,9 @@ from jaxsplines._kernels.arithmetic import add_rows, einsum, materialise, pad_ax
 from jaxsplines._kernels.banded import add_up_band, add_up_vector
 from jaxsplines._kernels.space import Space
 from jaxsplines._kernels.spans import find_span
+from jaxsplines._kernels.tuning import Tuned
 
-_POINTS_PER_CHUNK = 2**16
+_POINTS_PER_CHUNK = Tuned(cpu=2**16, accelerator=2**24)
 _LANES = 4
 # Beyond these, matrix products with a dense B cost more than scattering the points.
 _MOST_DENSE_COLUMNS = 1024
@@ -251,7 +252,7 @@ def times(matrix: Array, vector: Array) -> Array:
 def _sum_over_chunks(function: Callable[..., Array], *points: Array) -> Array:
     """Add up `function` over stretches of long series. Padding has zero weight."""
     length = points[0].shape[1]
-    chunks = -(-length // _POINTS_PER_CHUNK)
+    chunks = -(-length // _POINTS_PER_CHUNK())
     if chunks <= 1:
         return function(*points)
     padded = [pad_axis(array, 0, -length % chunks, axis=1) for array in points]

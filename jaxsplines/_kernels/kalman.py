@@ -17,9 +17,10 @@ from jax import Array, lax
 
 from jaxsplines._kernels.arithmetic import add_rows, divide_or_zero, pad_axis
 from jaxsplines._kernels.criteria import Evidence
+from jaxsplines._kernels.tuning import Tuned
 
 # Longer series are cut into about sqrt(n) blocks, which are filtered side by side.
-_MOST_STEPS = 2048
+_MOST_STEPS = Tuned(cpu=2048, accelerator=32)
 _RESCALE = 2.0**400
 
 
@@ -95,7 +96,7 @@ class Information(NamedTuple):
 
 def evidence(steps: Steps, noise: Array) -> Evidence:
     """From one pass that stores nothing."""
-    if len(steps.gap) > _MOST_STEPS:
+    if len(steps.gap) > _MOST_STEPS():
         (last, constant, log_shrink), _ = _across_blocks(_in_blocks(steps), noise)
     else:
 
@@ -136,7 +137,7 @@ def _from_one_side(steps: Steps, noise: Array) -> Information:
         return _scan(step, start, steps)[1]
 
     count = len(steps.gap)
-    if count <= _MOST_STEPS:
+    if count <= _MOST_STEPS():
         return sweep(Information(*[_lanes(steps, noise)] * 6), steps, noise)
     blocks = _in_blocks(steps)
     swept = sweep(_across_blocks(blocks, noise)[1], blocks, noise[None])

@@ -21,12 +21,14 @@ from jaxsplines._kernels.design import Design, SharedDesign, make_design, suits_
 from jaxsplines._kernels.screening import Points, screen
 from jaxsplines._kernels.space import Space
 from jaxsplines._kernels.status import Status, flag
+from jaxsplines._kernels.tuning import Tuned
 
 # A Gram matrix is accurate to about 1e-15, so beyond this it may well be singular.
 _SINGULAR_CONDITION = 1e12
 BRIDGE_STRENGTH = 1e-12
 _REFINEMENTS = 4
-_GROUP = 16
+_GROUP = Tuned(cpu=16, accelerator=4096)
+_GLANCE = 16
 
 
 class Solution(NamedTuple):
@@ -94,7 +96,7 @@ def _complete_grid(
     gain = (pseudoinverse * operator).sum(axis=1).max() * screening.total_weight
     sound = (factor.condition < limits.condition) & (gain < limits.swing**2) & ~screening.failed
     # A gap shows in the product. A glance at some series usually spares a tile that has gaps.
-    promising = sound[0] & jnp.isfinite(points.y[:_GROUP].sum())
+    promising = sound[0] & jnp.isfinite(points.y[:_GLANCE].sum())
     unknowns = lax.cond(promising, multiply, lambda: jnp.full((points.series, space.size), jnp.nan))
     return jnp.isfinite(unknowns.sum()), shortcut
 
@@ -116,7 +118,7 @@ def _solve_each(space: Space, points: Points, breaks: Array, limits: _Limits) ->
 
     def refine_group(state: tuple[Array, ...]) -> tuple[Array, ...]:
         waiting = state[0]
-        first, rows = lax.top_k(waiting.astype(jnp.float32), min(_GROUP, series))
+        first, rows = lax.top_k(waiting.astype(jnp.float32), min(_GROUP(), series))
         rows = jnp.where(first > 0, rows, rows[0])
         group = jax.tree.map(
             lambda a: a if len(a) == 1 else a[rows], (points, breaks, screening.level, bridged)

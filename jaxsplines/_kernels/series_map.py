@@ -10,7 +10,7 @@ adds series to the batch, and a gradient needs the scratch memory of one tile.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -24,10 +24,10 @@ from jax.typing import DTypeLike
 
 from jaxsplines._kernels.compiled_code import make_room_to_compile
 from jaxsplines._kernels.sharding import on_each_shard
+from jaxsplines._kernels.tuning import Tuned, tracing_for
 
 # Elements of the largest operand in one tile. A GPU is tiled only to bound memory.
-CPU_TILE = 2**16
-ACCELERATOR_TILE = 2**26
+TILE = Tuned(cpu=2**16, accelerator=2**26)
 _VECTOR_LANES = 16
 
 
@@ -117,7 +117,7 @@ class _Map:
         return on_each_shard(bind, operands, self.rank)
 
     @functools.cached_property
-    def _traces(self) -> dict[tuple[jax.ShapeDtypeStruct, ...], ClosedJaxpr]:
+    def _traces(self) -> dict[Hashable, ClosedJaxpr]:
         return {}
 
     def batch_shape(self, operands: Sequence[Any]) -> tuple[int, ...]:
@@ -126,9 +126,9 @@ class _Map:
     def is_shared(self, operand: Any) -> bool:
         return math.prod(operand.shape[: self.rank]) == 1
 
-    def tile_length(self, series: int, budget: int) -> int:
-        """The length of the fewest equal tiles that respect the budget."""
-        tiles = max(1, math.ceil(series / max(1, budget // self.footprint)))
+    def tile_length(self, series: int) -> int:
+        """The length of the fewest equal tiles that are small enough."""
+        tiles = max(1, math.ceil(series / max(1, TILE() // self.footprint)))
         length = math.ceil(series / tiles)
         if length > _VECTOR_LANES:
             length += -length % _VECTOR_LANES
@@ -142,15 +142,16 @@ class _Map:
             )
             for a in operands
         )
-        if tiles not in self._traces:
+        key = tiles, TILE()
+        if key not in self._traces:
             with jax.enable_x64(True), jax.disable_jit(False):
-                self._traces[tiles] = jax.make_jaxpr(self.kernel)(*tiles)
-        return self._traces[tiles]
+                self._traces[key] = jax.make_jaxpr(self.kernel)(*tiles)
+        return self._traces[key]
 
-    def run(self, *operands: Array, budget: int) -> list[Array]:
+    def run(self, *operands: Array) -> list[Array]:
         batch = self.batch_shape(operands)
         series = math.prod(batch)
-        length = self.tile_length(series, budget)
+        length = self.tile_length(series)
         traced = self.trace(operands, length)
 
         def flatten(operand: Array) -> Array:
@@ -182,7 +183,7 @@ class _Map:
 
 def _abstract_eval(*operands: Any, call: _Map) -> list[Any]:
     batch = call.batch_shape(operands)
-    parts = call.trace(operands, call.tile_length(math.prod(batch), CPU_TILE)).out_avals
+    parts = call.trace(operands, call.tile_length(math.prod(batch))).out_avals
     like = operands[0]
     sharding = like.sharding.update(spec=jax.sharding.PartitionSpec())
     return [
@@ -190,12 +191,14 @@ def _abstract_eval(*operands: Any, call: _Map) -> list[Any]:
     ]
 
 
-def _lower(context: Any, *operands: Any, call: _Map, budget: int) -> Any:
+def _lower(context: Any, *operands: Any, call: _Map, cpu: bool) -> Any:
     # Types have been checked by now, so the kernel need not track what varies by device.
     plain = [jax.core.ShapedArray(a.shape, a.dtype) for a in context.avals_in]
-    with jax.enable_x64(True):
-        lower = mlir.lower_fun(functools.partial(call.run, budget=budget))
-        return lower(context.replace(avals_in=plain), *operands)
+    with jax.enable_x64(True), tracing_for(cpu=cpu):
+        # A new function each time, or JAX would reuse the other device's trace.
+        return mlir.lower_fun(lambda *arrays: call.run(*arrays))(
+            context.replace(avals_in=plain), *operands
+        )
 
 
 def _evaluate(*operands: Array, call: _Map) -> list[Array]:
@@ -282,8 +285,8 @@ _series_map_p = Primitive("series_map")
 _series_map_p.multiple_results = True
 _series_map_p.def_impl(_evaluate)
 _series_map_p.def_abstract_eval(_abstract_eval)
-mlir.register_lowering(_series_map_p, functools.partial(_lower, budget=ACCELERATOR_TILE))
-mlir.register_lowering(_series_map_p, functools.partial(_lower, budget=CPU_TILE), platform="cpu")
+mlir.register_lowering(_series_map_p, functools.partial(_lower, cpu=False))
+mlir.register_lowering(_series_map_p, functools.partial(_lower, cpu=True), platform="cpu")
 batching.primitive_batchers[_series_map_p] = _batch
 ad.primitive_jvps[_series_map_p] = _jvp
 ad.primitive_transposes[_series_map_p] = _transpose

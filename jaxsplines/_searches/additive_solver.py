@@ -18,7 +18,7 @@ from jaxsplines._kernels.additive import AdditiveSmoother, AdditiveSolution
 from jaxsplines._kernels.additive_design import make_block
 from jaxsplines._kernels.families import FAMILIES
 from jaxsplines._kernels.screening import Points, equal_weights
-from jaxsplines._kernels.series_map import CPU_TILE, map_series, no_change
+from jaxsplines._kernels.series_map import TILE, map_series, no_change
 from jaxsplines._kernels.status import Status, edf_unless_failed, flag, merge
 from jaxsplines._searches.terms import bspline_values
 from jaxsplines._splines.basis import Basis
@@ -182,7 +182,7 @@ def _map(kernel: Callable[..., Any], structure: Structure, operands: Operands, *
     y, size = operands.rows.y, sum(basis.size for basis in operands.bases)
     footprint = max(y.shape[-1] // 4, size**2)
     if all(math.prod(a.shape[:-1]) == 1 for a in (*operands.rows.columns, operands.counted)):
-        footprint = min(footprint, max(CPU_TILE // _FEWEST_IN_TILE, size**2 // 8))
+        footprint = min(footprint, max(TILE.cpu // _FEWEST_IN_TILE, size**2 // 8))
     else:
         footprint = max(footprint, y.shape[-1] * size // 4)
     return map_series(
