@@ -78,6 +78,25 @@ def test_at_mgcvs_lams_the_terms_and_their_errors_are_mgcvs(x64):
         assert_close(term.standard_error(grid[name]), r["term_se"][key], atol=1e-6)
 
 
+def test_a_separated_level_leaves_the_other_terms_their_curves():
+    """No man with the least education earns over 250, so that level tells nothing about age."""
+    high = (WAGE.wage > 250).to_numpy(float)
+    y = np.stack([high, np.where(WAGE.education == min(WAGE.education), np.nan, high)])
+    terms = {"age": js.Penalized(js.BSplineBasis(8)), "education": js.Factor()}
+    with pytest.warns(js.FitWarning):
+        fit = js.fit_additive(WAGE, y, terms, family="binomial")
+    assert fit.status.tolist() == [js.Status.SEPARATED, js.Status.RANK_DEFICIENT]
+    assert_close(*fit.terms["age"].edf, atol=0.2)
+    assert_close(*fit({"age": [20, 45, 75], "education": max(WAGE.education)}), atol=0.01)
+
+
+def test_a_term_that_nearly_repeats_another_is_flagged(rng):
+    celsius = rng.random(50, np.float32)
+    table = {"celsius": celsius, "fahrenheit": 1.8 * celsius + 32}
+    with pytest.warns(js.FitWarning, match="ill-conditioned"):
+        js.fit_additive(table, rng.random(50), dict.fromkeys(table, js.Linear()))
+
+
 def messy_table(rng):
     table = {
         "a": rng.random(80),
@@ -101,6 +120,8 @@ def test_responses_share_a_design_and_have_their_own_gaps(rng):
     assert_close(fit.edf, [9, 9, 8, np.nan])
     expected = [row - design @ dense_solve(design, row, weights) for row in y[:3]]
     assert_close(fit[:3].residuals, expected, atol=1e-5)
+    errors = np.asarray(fit.standard_error({"a": 0.5, "b": 0.0, "g": ["u", "v", "w"]}))
+    assert (errors[:3, :2] < 0.2).all() and errors[2, 2] > 10
     with pytest.raises(ValueError, match="'g' has the unknown level 'z'"):
         fit({"a": 0.5, "b": 0.0, "g": "z"})
 

@@ -11,6 +11,7 @@ import jaxsplines as js
 from tests.support import (
     NOISE,
     X,
+    Y,
     assert_close,
     clamped,
     dataset,
@@ -189,6 +190,14 @@ def test_adaptive_finds_the_true_count(rng):
     assert_close(np.isfinite(fit.knots).sum(axis=1), fit.n_knots)
     assert_close(fit.edf, 2 + 2 * fit.n_knots)
     assert np.isfinite(fit(x)).all()
+
+
+def test_a_far_point_does_not_cost_a_series_its_knots():
+    x = np.stack([np.r_[X[:-1], 3], np.r_[-5, X[1:]], X + 30 * (X > 0.5)])
+    fit = js.fit_adaptive(x, Y, max_knots=4)
+    assert (fit.rss < 0.6).all()
+    curves = fit(np.linspace(x.min(axis=1), x.max(axis=1), 500).T)
+    assert (fit.status[np.abs(curves).max(axis=1) > 3] & js.Status.ILL_CONDITIONED).all()
 
 
 def test_adaptive_meets_a_bound_with_fewer_knots_than_splrep():

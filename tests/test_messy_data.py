@@ -263,3 +263,14 @@ def test_results_follow_the_dtype_of_the_data(x64):
 def test_bad_arguments(x, y, error, message):
     with pytest.raises(error, match=message):
         js.fit(x, y, BASIS)
+
+
+def test_y_whose_squares_leave_float32_keeps_its_bands_and_its_choice():
+    scale = np.array([1, 1e-22, 1e22, 1])
+    y = scale[:, None] * Y + np.array([0, 0, 0, 1e6])[:, None]
+    chosen = js.select(X, y, [js.BSplineBasis(knots) for knots in (0, 1, 3, 6)])
+    assert chosen.best.tolist() == [2] * 4
+    fit, scale = chosen.fit[:3], scale[:3]
+    assert_close(fit.sigma / scale, 0.112316, rtol=1e-4)
+    assert_close(fit.standard_error(0.5) / scale, 0.042145, rtol=1e-4)
+    assert_close(fit.aic - 80 * np.log(scale), fit.aic[0], atol=1e-2)

@@ -8,6 +8,7 @@ from scipy.interpolate import make_lsq_spline
 
 import jaxsplines as js
 from jaxsplines import plot
+from jaxsplines._inputs.pytrees import replace
 from tests.saved import FOLDER
 from tests.support import INDEX, X, Y, assert_close, clamped, scipy_design
 
@@ -103,3 +104,25 @@ def test_mistakes_say_what_to_do(saved):
         plot.basis(js.ns(df=3))
     with pytest.raises(TypeError, match="Expected a Selection, got Fit"):
         plot.scores(batch)
+
+
+def test_counts_with_an_offset_are_drawn_as_rates_beside_their_curve(saved):
+    counts = replace(saved["counts"], _data=saved["with data"]._data, _offset=np.log([[10.0]]))
+    data = plot.curve(counts[[0]], level=None).lines[1]
+    assert_close(data.get_ydata(), Y / 10, 1e-6)
+
+
+def test_terms_show_curves_and_levels(saved):
+    fit = saved["additive"][0]
+    time, shift = plot.terms(fit)
+    x, y = time.lines[0].get_data()
+    assert_close(y + fit.intercept, fit({"time": x, "shift": "day"}), 1e-5)
+    assert [label.get_text() for label in shift.get_xticklabels()] == ["day", "night"]
+    with pytest.raises(TypeError, match=r"plot\.terms"):
+        plot.curve(fit)
+
+
+def test_knot_paths_end_at_the_knots(saved):
+    fit = saved["free knots"][0]
+    paths = plot.knot_paths(fit).lines[:4:2]
+    assert_close([path.get_xdata()[-1] for path in paths], fit.knots, 0.1)

@@ -239,3 +239,14 @@ def test_two_points_give_a_line_and_no_estimate_of_the_noise(dtype, rng):
     fit = js.smooth(*rng.random((2, 200, 2)), lam=0.3)
     assert_close(fit.edf, 2, atol=1e-6)
     assert np.isnan(fit.sigma).all()
+
+
+def test_a_stray_time_without_a_y_does_no_harm_and_tight_bursts_are_flagged():
+    times, y = np.tile(1.8e9 + 10.0 * INDEX, (3, 1)), np.tile(Y, (3, 1))
+    times[0, 0], times[1, 0], y[:2, 0] = np.nan, 0, np.nan
+    times[2, 20:] += 3e7
+    with pytest.warns(js.FitWarning, match="1 of 3"):
+        fit = js.smooth(times, y)
+    assert fit.status.tolist() == [0, 0, js.Status.COARSE_X]
+    assert_close(*fit[:2](times[0, 1:]), atol=1e-4)
+    assert_close(js.interpolate(times[1], y[1])(times[0, 1:]), Y[1:], atol=1e-5)

@@ -189,3 +189,12 @@ def test_each_column_of_y_gets_its_own_rows(visits):
     line = dense_solve(scipy_design(rows.day.to_numpy(), knot_vector, 1), rows["count"].to_numpy())
     expected = scipy_design([2, 9], knot_vector, 1) @ line
     assert_close(curves.query("who == 'b' and variable == 'count'").fitted, expected, 1e-5)
+
+
+def test_zoned_points_keep_their_zone_and_additive_fits_have_statistics():
+    times = pd.date_range("2024-03-01", periods=20, freq="D", tz="America/New_York")
+    y = np.arange(20.0) ** 2
+    curve = js.curve_table(js.fit(times, y, js.BSplineBasis(0, 1)), x=times, level=None)
+    assert (curve.x == times).all() and str(curve.x.dt.tz) == "America/New_York"
+    table = js.statistics_table(js.fit_additive({"time": times}, y, {"time": js.Linear()}))
+    assert_close(table.rss, [((y - curve.fitted) ** 2).sum()], rtol=1e-5)

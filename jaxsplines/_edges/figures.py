@@ -15,6 +15,7 @@ from jaxsplines._edges.long_form import PaddedSeries
 from jaxsplines._fitting.result import Fit
 from jaxsplines._inputs.arrays import as_array, whole_number
 from jaxsplines._kernels.status import Status
+from jaxsplines._searches.additive_result import AdditiveFit
 from jaxsplines._searches.selection import Selection
 from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.spline import Spline
@@ -66,6 +67,7 @@ def curve(
         **line: Matplotlib's options for the curve, such as `color` and `label`.
     """
     _require(fit, Fit, Spline)
+    fit = fit[0] if fit.batch_shape == (1,) else fit
     _require_single(fit, "fit", " Or draw several with plot.panels(fit).")
     curves, ax = _curves(fit, x, level, kind, data, knots), _axes(ax)
     _draw(ax, curves, (), line)
@@ -220,7 +222,7 @@ def knot_paths(fit: Fit, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def terms(fit: Any, axes: Any = None, *, level: float | None = 0.95) -> np.ndarray:
+def terms(fit: AdditiveFit, axes: Any = None, *, level: float | None = 0.95) -> np.ndarray:
     """Each term of an additive model with its band, on the link scale.
 
     Args:
@@ -231,6 +233,7 @@ def terms(fit: Any, axes: Any = None, *, level: float | None = 0.95) -> np.ndarr
     Returns:
         A flat array of the axes.
     """
+    _require(fit, AdditiveFit)
     _require_single(fit, "fit")
     axes = _new_grid(len(fit.terms), sharey=True) if axes is None else np.ravel(axes)
     if len(axes) < len(fit.terms):
@@ -251,7 +254,8 @@ def terms(fit: Any, axes: Any = None, *, level: float | None = 0.95) -> np.ndarr
 def _require(value: Any, *kinds: type) -> None:
     if not isinstance(value, kinds):
         wanted = " or ".join(kind.__name__ for kind in kinds)
-        raise TypeError(f"Expected a {wanted}, got {type(value).__name__}.")
+        hint = " Draw an additive model with plot.terms." * isinstance(value, AdditiveFit)
+        raise TypeError(f"Expected a {wanted}, got {type(value).__name__}.{hint}")
 
 
 def _require_single(result: Any, name: str, alternative: str = "") -> None:
@@ -317,9 +321,12 @@ def _curves(
 
 
 def _data_of(fit: Fit) -> tuple[np.ndarray, np.ndarray]:
-    """The present points, with x in the caller's units."""
+    """The present points, with x in the caller's units, and y at the curve's offset of zero."""
     offsets, y, weights = map(np.asarray, fit._points)
     x, y = fit._basis._known_axis.restore(offsets), np.where(weights > 0, y, np.nan)
+    if fit._offset is not None and fit.family != "gaussian":
+        scaled = y * np.exp(-np.asarray(fit._offset, np.float64))
+        y = scaled if fit.family == "poisson" else scaled / (1 - y + scaled)
     shape = fit.batch_shape + x.shape[-1:]
     return np.broadcast_to(x, shape), np.broadcast_to(y, shape)
 

@@ -106,8 +106,9 @@ def _encode(node: Any, where: str, arrays: dict[str, np.ndarray], compact: bool)
     if type(node) is dict:
         return {"dict": [[child(k, " (a key)"), child(v, f"[{k!r}]")] for k, v in node.items()]}
     raise TypeError(
-        f"Cannot save {where}, which is a {type(node).__name__}. A file can hold jaxsplines' "
-        "own results, arrays, numbers and strings, and dicts, lists and tuples of these."
+        f"Cannot save {where}, which is a {type(node).__name__}. A file can hold splines, "
+        "bases, layers, selections, fits, NumPy and JAX arrays, numbers and strings, and dicts, "
+        "lists and tuples of these. Convert a column or an index with .to_numpy()."
     )
 
 

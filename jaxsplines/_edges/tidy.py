@@ -11,6 +11,7 @@ from jaxsplines._edges.long_form import PaddedSeries
 from jaxsplines._fitting.result import Fit
 from jaxsplines._inputs.arrays import as_array, whole_number
 from jaxsplines._kernels.status import Status
+from jaxsplines._searches.additive_result import AdditiveFit
 
 _STATISTICS = (
     *("n_points", "n_knots", "edf", "lam", "rss", "deviance", "sigma", "r_squared"),
@@ -18,7 +19,7 @@ _STATISTICS = (
 )
 
 
-def statistics_table(fit: Fit, series: Any = None) -> Any:
+def statistics_table(fit: Fit | AdditiveFit, series: Any = None) -> Any:
     """A table with one row a series: its id, its flags by name, and its scalar statistics.
 
     Args:
@@ -41,8 +42,10 @@ def statistics_table(fit: Fit, series: Any = None) -> Any:
     values = {
         "ok": np.ravel(fit.ok),
         "status": np.array([Status(int(flag)).name for flag in flags])[which],
-        **{name: np.ravel(np.asarray(getattr(fit, name))) for name in _STATISTICS},
     }
+    # An additive model has these for each term.
+    per_term = ("n_knots", "lam") if isinstance(fit, AdditiveFit) else ()
+    values |= {name: np.ravel(getattr(fit, name)) for name in _STATISTICS if name not in per_term}
     return _beside(labels, values).to_native()
 
 
@@ -64,6 +67,8 @@ def curve_table(
         level: The coverage of the band, or None for no band.
         kind: As in `Fit.interval`.
     """
+    if isinstance(fit, AdditiveFit):
+        raise TypeError("An additive model has no one curve. Call it, or its .terms, with values.")
     labels, points = _labels(fit, series), as_array(x, "x", dates=True)
     if points.ndim == 0:
         points = grid_over(fit.basis.domain, whole_number(x, "The count of points x", 1))
@@ -75,15 +80,17 @@ def curve_table(
         values["lower"], values["upper"] = map(np.asarray, fit.interval(points, level, kind))
 
     like = series._source.x_like if isinstance(series, PaddedSeries) else None
+    if like is None and getattr(getattr(x, "dtype", None), "tz", None) is not None:
+        like = _as_keys(x.to_series() if hasattr(x, "to_series") else x)[:, 0].alias("x")
     positions = _positions(np.broadcast_to(points, shape).ravel(), like, labels.implementation)
     repeated = labels[np.arange(len(labels)).repeat(shape[-1])]
     flat = {name: array.ravel() for name, array in values.items()}
     return _beside(_joined(repeated, positions.to_frame()), flat).to_native()
 
 
-def _labels(fit: Fit, series: Any) -> Any:
+def _labels(fit: Fit | AdditiveFit, series: Any) -> Any:
     """A table that names each series of the flattened batch."""
-    if not isinstance(fit, Fit):
+    if not isinstance(fit, Fit | AdditiveFit):
         raise TypeError(f"Expected a Fit, got {type(fit).__name__}.")
     nw, batch = columns.narwhals(), fit.batch_shape
     if series is None:

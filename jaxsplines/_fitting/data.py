@@ -89,8 +89,9 @@ def prepare(x: Any, y: Any, weights: Any, basis: Basis) -> Task:
     x, y, weights = as_samples(x, y, weights)
     rank = len(batch_shape(x=x, y=y, weights=weights, knots=basis._knots, domain=basis._domain))
     dtype = float_dtype(x, y, weights)
-    y, weights = (None if a is None else to_device(with_rank(a, rank), dtype) for a in (y, weights))
-    placed, offsets = basis._place(with_rank(x, rank), weights, dtype)
+    weights = None if weights is None else to_device(with_rank(weights, rank), dtype)
+    placed, offsets = basis._place(with_rank(x, rank), weights, dtype, y)
+    y = to_device(with_rank(y, rank), dtype)
     narrow_already = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= 4
     rounded_from = placed._known_axis.origin[..., 0] * narrow_already
     return Task(Data(offsets, y, weights), placed, rounded_from, basis._domain is not None)

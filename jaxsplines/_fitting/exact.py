@@ -16,8 +16,9 @@ from jaxsplines._inputs.arrays import with_rank
 from jaxsplines._inputs.pytrees import pytree, replace
 from jaxsplines._kernels.exact import Curve, ExactSmoother, Grid, arrange, spectrum_of
 from jaxsplines._kernels.residuals import Sums, sums_of
-from jaxsplines._kernels.screening import Points
+from jaxsplines._kernels.screening import Points, flag_crowded_x
 from jaxsplines._kernels.series_map import map_series
+from jaxsplines._kernels.status import merge
 from jaxsplines._splines.natural import NaturalBasis
 from jaxsplines._splines.penalty import Roughness
 
@@ -127,6 +128,9 @@ def _solve(task: Task, grid: Grid, lam: Lam, lam_status: Array) -> tuple[Outcome
     data = task.data
     results = map_series(kernel, data.points, grid, lam, rank=data.rank, dtype=data.y.dtype)
     screening, edf, coefficients, terms = results
+    if data.x.dtype == jnp.float32:
+        crowded = map_series(flag_crowded_x, grid.x, rank=data.rank, dtype=data.x.dtype)
+        lam_status = merge(lam_status, crowded)
     return task.outcome(screening, lam_status, edf, coefficients), Curve(grid.x, *terms)
 
 

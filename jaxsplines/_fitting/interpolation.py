@@ -27,7 +27,7 @@ from jaxsplines._kernels.cubic_interpolation import cubic_coefficients
 from jaxsplines._kernels.cycles import RaggedCycle
 from jaxsplines._kernels.least_squares import accuracy_limits
 from jaxsplines._kernels.nodes import Nodes, as_nodes, differ
-from jaxsplines._kernels.screening import flag_coarse_x
+from jaxsplines._kernels.screening import flag_coarse_x, flag_crowded_x
 from jaxsplines._kernels.series_map import map_series
 from jaxsplines._kernels.space import Space
 from jaxsplines._kernels.status import Status, flag, has
@@ -69,7 +69,7 @@ def interpolate(x: Any, y: Any, *, degree: int = 3, boundary: str = "not-a-knot"
     x, y, _ = as_samples(x, y, None)
     rank, dtype = len(batch_shape(x=x, y=y)), float_dtype(x, y)
     x, y = with_rank(x, rank), with_rank(y, rank)
-    axis = Axis.for_points(x, None, dtype)
+    axis = Axis.for_points(x, y, None, dtype)
     axis = Axis(with_rank(axis.origin, rank), axis.dates)
     offsets = axis.offsets(x, np.float64 if _has_more_digits(x, dtype) else dtype)
     shared = x.size == x.shape[-1] < y.size and _is_complete(y)
@@ -137,6 +137,8 @@ class _Interpolation:
         swing = accuracy_limits(Space(self.degree, 1), self.dtype).swing
         modest = jnp.abs(coefficients - first) <= swing * jnp.sqrt(lax.stop_gradient(variance))
         status = flag(~modest.all(axis=1), Status.ILL_CONDITIONED)
+        if self.dtype == np.float32:
+            status |= flag_crowded_x(nodes.x)
         if was_rounded:
             status |= flag_coarse_x(
                 *lax.stop_gradient((nodes.x, jnp.ones((1, 1)), jnp.zeros(1), ends))

@@ -129,5 +129,5 @@ def sums_at_optimum(
 @functools.partial(sums_at_optimum.defjvp, symbolic_zeros=True)
 def _sums_jvp(space: Space, primals: tuple, tangents: tuple) -> tuple[Sums, Sums]:
     # The coefficients are fixed for this derivative, but not for a derivative of it.
-    change = map_over_design(sums_tangent, space, *primals, *without_zeros(tangents[:2]))
-    return sums_at_optimum(space, *primals), change
+    sums, changes = sums_at_optimum(space, *primals), without_zeros(tangents[:2])
+    return sums, map_over_design(sums_tangent, space, *primals, sums.unit, *changes)

@@ -15,10 +15,13 @@ _CAUSES = {
     Status.NO_DATA: "no data (every point is NaN, masked or of zero weight)",
     Status.CONSTANT_X: "constant x (a fit needs points at two distinct x)",
     Status.NEGATIVE_WEIGHT: "a negative weight",
-    Status.INFINITE_VALUE: "an infinite x, y or weight, or one too large for the dtype",
+    Status.INFINITE_VALUE: "an infinite x, y, weight or offset, or one too large for the dtype",
     Status.INVALID_BASIS: "NaN knots, or a domain that is empty or not finite",
     Status.INVALID_SETTING: "a lam, edf or max_rss that is NaN or out of range",
-    Status.INVALID_RESPONSE: "a y outside the range of its family",
+    Status.INVALID_RESPONSE: (
+        "a y outside the range of its family: a negative count, or a binomial y above 1, "
+        "which must be divided by its trials"
+    ),
     Status.TIED_X: (
         "two different y at one x (or at the two ends of a period), which no curve can interpolate"
     ),
@@ -29,8 +32,8 @@ _CAUSES = {
     Status.SEPARATED: "responses that the curve separates, so that its coefficients diverge",
     Status.UNSCORED: "too few points to score any candidate, so the smallest was taken",
     Status.RANK_DEFICIENT: (
-        "a rank-deficient design (a gap, or too few distinct x), which was bridged "
-        "smoothly; fewer knots avoid that"
+        "a rank-deficient design (a gap, too few distinct x for the knots, or terms that repeat "
+        "each other), so the data leave part of the fit undetermined"
     ),
     Status.ILL_CONDITIONED: (
         "an ill-conditioned design, so the curve may swing far from the data and lose "
@@ -38,8 +41,8 @@ _CAUSES = {
     ),
     Status.KNOT_OUTSIDE: "a knot on or outside the ends of the domain, where it has no effect",
     Status.COARSE_X: (
-        "x that float32 has rounded too coarsely for its range; pass it as NumPy float64 "
-        "from outside jit, or subtract an offset first"
+        "x that float32 has rounded too coarsely for its spacing; pass it as NumPy float64 "
+        "from outside jit, subtract an offset first, or turn x64 on"
     ),
 }
 

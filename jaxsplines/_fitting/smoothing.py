@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxsplines._fitting.constraints import check_constraint, constrain, smoothing_basis
@@ -14,7 +15,9 @@ from jaxsplines._fitting.report import report
 from jaxsplines._fitting.response import as_response
 from jaxsplines._fitting.result import Fit
 from jaxsplines._inputs.arrays import batch_shape, with_rank
+from jaxsplines._inputs.pytrees import replace
 from jaxsplines._inputs.samples import as_samples
+from jaxsplines._kernels.status import Status, flag
 from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.penalty import Roughness
 
@@ -94,6 +97,15 @@ def smooth(
             result = smooth_in_basis(task, roughness, smoothness)
         else:
             result = smooth_family(task, family, offset, roughness, smoothness)
+    if family == "gaussian" and lam is None and edf is None and not shared:
+        result = replace(result, status=_flag_interpolation(result._curve))
     result = constrain(with_offset(result, offset), constraint)
     report(result.status)
     return result
+
+
+@jax.jit
+def _flag_interpolation(fit: Any) -> jax.Array:
+    """On a few points, even an interior minimum may leave no freedom to measure the noise."""
+    bent = fit._estimator.weight.mantissa < np.inf
+    return fit.status | flag(bent & (fit.n_points - fit.edf < 1), Status.INTERPOLATES)

@@ -48,22 +48,23 @@ def statistics_of(sums: Sums | LikelihoodSums, n_points: Array, edf: Array) -> S
 @jax.jit
 def gaussian_statistics(sums: Sums, n_points: Array, edf: Array) -> Statistics:
     """The statistics of series with Gaussian errors; `edf` is NaN for those that failed."""
-    rss, total, log_weights = sums
+    rss, total, log_weights, unit = sums
     failed = jnp.isnan(edf)
     n, edf = jnp.where(failed, 1, n_points).astype(rss.dtype), jnp.where(failed, 0, edf)
     saturated = _is_saturated(n, edf)
     freedom = jnp.where(saturated, 1, n - edf)
     misfit = n * (jnp.log(2 * math.pi * jnp.where(rss > 0, rss, 1) / n) + 1) - log_weights
+    misfit += 2 * n * jnp.log(unit)
     misfit = jnp.where(rss > 0, misfit, -jnp.inf)
     statistics = Statistics(
-        rss=rss,
-        sigma=jnp.where(saturated, jnp.nan, safe_sqrt(rss / freedom)),
-        gcv=jnp.where(saturated, jnp.nan, n * rss / freedom**2),
+        rss=sums.rss,
+        sigma=jnp.where(saturated, jnp.nan, unit * safe_sqrt(rss / freedom)),
+        gcv=jnp.where(saturated, jnp.nan, n * sums.rss / freedom**2),
         aic=misfit + 2 * (edf + 1),
         bic=misfit + jnp.log(n) * (edf + 1),
         r_squared=1 - divide_or_zero(rss, total),
-        deviance=rss,
-        dispersion=jnp.where(saturated, jnp.nan, rss / freedom),
+        deviance=sums.rss,
+        dispersion=jnp.where(saturated, jnp.nan, sums.rss / freedom),
     )
     return jax.tree.map(lambda value: jnp.where(failed, jnp.nan, value), statistics)
 

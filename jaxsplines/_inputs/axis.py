@@ -31,8 +31,8 @@ class Axis:
         return cls(np.zeros(3, np.float32))
 
     @classmethod
-    def near(cls, positions: AnyArray, weights: AnyArray | None = None) -> "Axis":
-        """An axis for each row of `(..., m)` positions, ignoring those without weight.
+    def near(cls, positions: AnyArray, present: np.ndarray | None = None) -> "Axis":
+        """An axis for each row of `(..., m)` positions, ignoring those that are not `present`.
 
         The origin is the end of the row nearest to zero, or zero if that is about as
         close. Either way no position loses digits by being measured from it.
@@ -40,8 +40,8 @@ class Axis:
         if is_traced(positions):
             return cls(_integer_origin(positions)) if positions.dtype.kind in "iu" else cls.zero()
         values = _exact_sum(np.asarray(positions), 0.0)
-        if weights is not None and not is_traced(weights):
-            values = np.where(_any_over_sharers(np.asarray(weights) > 0, values), values, np.nan)
+        if present is not None:
+            values = np.where(_any_over_sharers(present, values), values, np.nan)
         lowest = np.fmin.reduce(values, axis=-1, initial=np.inf)
         highest = np.fmax.reduce(values, axis=-1, initial=-np.inf)
         nearest = np.minimum(np.maximum(lowest, 0), highest)
@@ -52,10 +52,16 @@ class Axis:
         return cls(np.stack(parts, axis=-1), positions.dtype.kind == "M")
 
     @classmethod
-    def for_points(cls, x: AnyArray, weights: AnyArray | None, dtype: np.dtype) -> "Axis":
-        """An axis near x, unless `dtype` holds x exactly as it is."""
-        exact = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= dtype.itemsize
-        return cls.zero() if exact else cls.near(x, weights)
+    def for_points(
+        cls, x: AnyArray, y: AnyArray | None, weights: AnyArray | None, dtype: np.dtype
+    ) -> "Axis":
+        """An axis near the x of the present points, unless `dtype` holds x exactly as it is."""
+        if jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= dtype.itemsize:
+            return cls.zero()
+        present = None if weights is None or is_traced(weights) else np.asarray(weights) > 0
+        if isinstance(y, np.ndarray) and np.isnan(y.min(initial=0)):
+            present = ~np.isnan(y) & (True if present is None else present)
+        return cls.near(x, present)
 
     def offsets(self, positions: AnyArray, dtype: DTypeLike, name: str = "x") -> Any:
         """`(..., m)` positions, measured from the origin. Host arrays stay on the host."""

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxsplines._kernels import dense
 from jaxsplines._kernels.additive_design import Block, along_diagonal, side_by_side
-from jaxsplines._kernels.arithmetic import einsum, pad_axis
+from jaxsplines._kernels.arithmetic import divide_or_zero, einsum, pad_axis, safe_sqrt
 from jaxsplines._kernels.criteria import LEAST_RELATIVE_MISFIT
 from jaxsplines._kernels.families import Family, LikelihoodSums
 from jaxsplines._kernels.penalised import NormalEquations
@@ -34,10 +34,13 @@ from jaxsplines._kernels.tuning import Tuned
 # Ratios to the Gram matrix's diagonal. The damping keeps a separated direction above rounding.
 _BRIDGE_STRENGTH = 1e-9
 _ALIASED = 1e-12
+_NEARLY_ALIASED = 1e-9
 _DAMPING = 1e-14
 # Rank is judged at no more than this far above the faintest strength, lest the data round away.
 _LOG_RANK_RANGE = 27.0
 _REFINEMENTS = 3
+# The standard error of what the data leave undetermined, in those of a single point.
+_VAST = 100.0
 _WEIGHTED_ELEMENTS = Tuned(cpu=0, accelerator=2**26)
 
 
@@ -165,6 +168,9 @@ class AdditiveSmoother(ModelSmoother):
 
         idle = sum(block.space.idle(block.breaks).sum(axis=0) for block in self.blocks)
         self.deficient = bridged | ((~model.kept).sum(axis=1) > idle)
+        self.aliases = jnp.where(model.kept[..., None], 0, elimination.operations)
+        slight = elimination.pivots < dense.relative_floors(matrix, _NEARLY_ALIASED)
+        self.doubtful = (model.kept & slight).any(axis=1) & ~self.deficient
         penalised = jnp.where(strength > 0, model.ranks, 0).sum(axis=0)
         self.nullity = model.kept.sum(axis=1) - penalised
 
@@ -179,13 +185,14 @@ class AdditiveSmoother(ModelSmoother):
 
     def approximated(self, strength: Array) -> tuple["AdditiveSmoother", "AdditiveSmoother"]:
         """The least-squares problem that matches this one at `strength`; and this one, which
-        now starts its iterations there. A series with no optimum counts as failed in both."""
+        now starts its iterations there. A series with no optimum counts as failed in the second.
+        Its first still holds, since a separated direction has no weight left to sway the others."""
         if self.reweighting is None:
             return self, self
         state, last = self.reweighting.iterate(strength, self.reweighting.start(strength))
         exact = copy.copy(self)
         exact.start, exact.failed = state, self.failed | (self.reweighting.diagnose(last) != 0)
-        quadratic, score = copy.copy(exact), self.reweighting.score(state[0])
+        quadratic, score = copy.copy(self), self.reweighting.score(state[0])
         quadratic.reweighting, quadratic.gram = None, last.details.gram
         quadratic.projected = score + dense.multiply(quadratic.gram, state[0])
         gain = (state[0] * (quadratic.projected + score)).sum(axis=0)
@@ -195,6 +202,7 @@ class AdditiveSmoother(ModelSmoother):
     def solve(self, strength: Array) -> AdditiveSolution:
         """The fit and its uncertainty."""
         model, gram, status = self.model, self.gram, flag(self.deficient, Status.RANK_DEFICIENT)
+        status |= flag(self.doubtful, Status.ILL_CONDITIONED)
         if self.reweighting is not None:
             state, of_iteration = self.reweighting.solve(strength)
             gram, status = (
@@ -217,6 +225,8 @@ class AdditiveSmoother(ModelSmoother):
         ranks = jnp.stack([kept.sum(axis=0) for kept in model.by_term(model.kept.T)])
         whole = jnp.where(self.deficient[None], jnp.round(edf), ranks)
         to_bsplines = along_diagonal([block.to_bsplines for block in self.blocks], intercept=1)
+        vast = _VAST * safe_sqrt(divide_or_zero(self.n_points, gram[:, 0, 0]))
+        root += lax.stop_gradient(vast)[:, None, None] * self.aliases
         return AdditiveSolution(
             dense.multiply(to_bsplines, unknowns.at[0].add(self.level)).T,
             einsum("ski,sbi->skb", root, to_bsplines),

@@ -1,6 +1,7 @@
 """Small array operations with the guarantees that every kernel needs."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -24,6 +25,16 @@ def divide_or_zero(numerator: ArrayLike, denominator: Array) -> Array:
 def safe_sqrt(value: Array) -> Array:
     """The square root, or 0 at and below 0; its gradient is finite too."""
     return jnp.where(value > 0, jnp.sqrt(jnp.where(value > 0, value, 1)), 0)
+
+
+def typical_log(values: Array) -> Array:
+    """Roughly, the mean logarithm of the positive values along the first axis; no gradient.
+
+    Unlike the mean of the values themselves, it is not ruled by one that is vast.
+    """
+    mantissa, exponent = jnp.frexp(lax.stop_gradient(jnp.where(values > 0, values, 1)))
+    logs = (exponent + 2 * (mantissa - 1)).sum(axis=0) * math.log(2)
+    return logs / jnp.maximum((values > 0).sum(axis=0), 1)
 
 
 def clamp(x: Array, lower: Array, upper: Array) -> Array:

@@ -21,6 +21,7 @@ from jaxsplines._kernels.arithmetic import (
     materialise,
     pad_axis,
     reduce_together,
+    typical_log,
 )
 from jaxsplines._kernels.criteria import LEAST_RELATIVE_MISFIT, STIFF_MARGIN, Evidence, Smoother
 from jaxsplines._kernels.kalman import Steps
@@ -162,8 +163,7 @@ class ExactSmoother(Smoother):
         self.log_unit = 3 * jnp.log(grid.spacing) + jnp.log(self.mean_weight)
         spans = jnp.maximum(grid.distinct - 1, 1).astype(y.dtype)
         self.upper = jnp.log(jnp.maximum(self.n_points, 1) * spans**3 / _SOFTEST) + STIFF_MARGIN
-        logs = jnp.log(jnp.where(gaps > 0, gaps + 1e-30, 1).astype(jnp.float32)).sum(axis=0)
-        self.lower = 3 * logs / spans + _LOG_FAINTEST
+        self.lower = 3 * typical_log(gaps) + typical_log(weights) + _LOG_FAINTEST
 
     def evidence(self, strength: Array) -> Evidence:
         return kalman.evidence(self.steps, _noise(strength))

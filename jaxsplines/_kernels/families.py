@@ -74,8 +74,8 @@ class Family(abc.ABC):
         _, mean, variance = self.moments(link)
         squares = sums_of(y, y - mean, weights)
         return LikelihoodSums(
-            squares.residual_squares,
-            squares.total_squares,
+            squares.rss,
+            squares.total_squares * squares.unit**2,
             jnp.maximum((weights * self.deviances(y, link)).sum(axis=1), 0),
             (weights * (y - mean) ** 2 / jnp.maximum(variance, _LEAST_VARIANCE)).sum(axis=1),
             (weights * self.conjugate(y) + self.log_constant(y, weights)).sum(axis=1),

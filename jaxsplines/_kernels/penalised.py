@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxsplines._kernels import banded
-from jaxsplines._kernels.arithmetic import add_rows, divide_or_zero, pad_axis
+from jaxsplines._kernels.arithmetic import add_rows, divide_or_zero, pad_axis, typical_log
 from jaxsplines._kernels.bridge import bridge_penalty
 from jaxsplines._kernels.criteria import LEAST_RELATIVE_MISFIT, STIFF_MARGIN, Evidence, Smoother
 from jaxsplines._kernels.design import Design, make_design
@@ -89,7 +89,7 @@ class NormalEquations:
         self.nullity = len(penalty.null) + penalty.hidden
 
         # The range of log(strength) over which the fit changes, and the largest strength.
-        self.lower = jnp.log(_FAINTEST * weight / stiffest)
+        self.lower = jnp.log(_FAINTEST / stiffest) + typical_log(self.gram[:, 0])
         upper = jnp.log(space.size * weight) - lax.stop_gradient(penalty.log_softest)
         ceiling = jnp.log(_STIFFEST_WITH_HIDDEN * weight / stiffest)
         ceiling = jnp.where(penalty.hidden > 0, ceiling, upper + STIFF_MARGIN + _LOG_INFINITE)

@@ -10,6 +10,8 @@ from jaxsplines._kernels.design import make_design
 from jaxsplines._kernels.screening import Points
 from jaxsplines._kernels.space import Space
 
+_MODERATE_EXPONENT = 30
+
 
 class Sums(NamedTuple):
     """Over the present points of each series; zero where it failed."""
@@ -18,6 +20,12 @@ class Sums(NamedTuple):
     total_squares: Array
     """About the weighted mean."""
     log_weights: Array
+    unit: Array
+    """A power of two, in whose square the sums of squares are given."""
+
+    @property
+    def rss(self) -> Array:
+        return self.residual_squares * self.unit * self.unit
 
 
 def sum_over_points(
@@ -33,8 +41,18 @@ def sum_over_points(
 def sums_of(y: Array, residuals: Array, weights: Array) -> Sums:
     """For finite `(series, n)` arrays, with no weight on absent points."""
     mean = divide_or_zero((weights * y).sum(axis=1), weights.sum(axis=1))
+    total = (weights * (y - mean[:, None]) ** 2).sum(axis=1)
+    unit = unit_of(jnp.sqrt(lax.stop_gradient(total)))
     return Sums(
-        (weights * residuals**2).sum(axis=1),
-        (weights * (y - mean[:, None]) ** 2).sum(axis=1),
+        (weights * residuals**2).sum(axis=1) / unit**2,
+        total / unit**2,
         jnp.log(jnp.where(weights > 0, weights, 1)).sum(axis=1),
+        unit,
     )
+
+
+def unit_of(size: Array) -> Array:
+    """1, or if squares of this size would near the ends of float32's range, a power of two."""
+    exponent = jnp.frexp(lax.stop_gradient(size))[1]
+    exponent = jnp.where(jnp.abs(exponent) > _MODERATE_EXPONENT, jnp.clip(exponent, -120, 120), 0)
+    return jnp.ldexp(jnp.ones_like(size), exponent)

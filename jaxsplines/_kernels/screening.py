@@ -102,3 +102,21 @@ def flag_coarse_x(x: Array, weights: Array, origin: Array, domain: Array) -> Arr
         return suspect & ((steps % 1 > 0) & (weights > 0)).any(axis=1)
 
     return flag(lax.cond(suspect.any(), was_rounded, lambda: suspect), Status.COARSE_X)
+
+
+def flag_crowded_x(x: Array) -> Array:
+    """Flag sorted x that comes in bursts too tight, for their distance, to be float32.
+
+    A curve with a knot at each x can follow a burst, so the range of x is no guide.
+    """
+    x = lax.stop_gradient(x)
+    gaps, spacing = jnp.diff(x), jnp.abs(x[:, 1:]) * jnp.finfo(jnp.float32).eps
+    count = (gaps > 0).sum(axis=1, keepdims=True)
+    crowded = (gaps > 0) & (spacing / 4 > _LARGEST_ROUNDING * count * gaps)
+
+    def was_rounded() -> Array:
+        last_bits = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32) & 7
+        return suspect & (last_bits > 0).any(axis=1)
+
+    suspect = 4 * crowded.sum(axis=1) > count[:, 0]
+    return flag(lax.cond(suspect.any(), was_rounded, lambda: suspect), Status.COARSE_X)

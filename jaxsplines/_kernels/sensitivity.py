@@ -86,6 +86,7 @@ def sums_tangent(
     breaks: Array,
     coefficients: Array,
     failed: Array,
+    unit: Array,
     point_changes: Points,
     break_changes: Array | None,
 ) -> Sums:
@@ -105,7 +106,7 @@ def sums_tangent(
     pulls = jax.vmap(times, (0, None), 1)(space.extraction_slopes(breaks), misfit)
     rates = -2 * add_rows(pulls * design.local(unknowns)[:, None])
     by_knots = (rates * space.windows(break_changes)).sum(axis=(0, 1))
-    return change._replace(residual_squares=change.residual_squares + by_knots)
+    return change._replace(residual_squares=change.residual_squares + by_knots / unit**2)
 
 
 def _moments_suffice(space: Space) -> bool:

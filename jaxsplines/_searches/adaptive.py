@@ -37,6 +37,8 @@ from jaxsplines._splines.spline import MAX_DEGREE
 _PERFECT_RSS = 1e-11
 # A smaller difference in BIC is no evidence for more knots.
 _BIC_TIE = 2.0
+# A curve that swings far between the points must fit this many times better than a tame one.
+_WILD_HANDICAP = 2.0
 
 
 def fit_adaptive(
@@ -101,7 +103,7 @@ def _find(rounds: int, task: Task, bound: Array | None) -> Found:
             target = jnp.where(squares > 0, bound / squares + NEGLIGIBLE_RSS, jnp.inf)
             choose = functools.partial(_by_bound, space, target)
         end = search(landscape, jnp.ones((series, most)), moves, choose, GAUSS_NEWTON_STEPS)
-        status = flag(~end.converged, Status.NOT_CONVERGED)
+        status = end.status
         if bound is not None:
             status |= flag(end.best.rss > target[:, 0], Status.NOT_CONVERGED)
             status = jnp.where(bound[:, 0] >= 0, status, jnp.int32(Status.INVALID_SETTING))
@@ -114,9 +116,9 @@ def _find(rounds: int, task: Task, bound: Array | None) -> Found:
 
 
 def _eligible_rss(space: Space, records: Placement) -> Array:
-    """The RSS of each count up to the most allowed; infinite if wild, unless it has no knots."""
-    rss, wild = records.rss[:, : space.spans], records.wild[:, : space.spans]
-    return jnp.where((wild > 0) & (jnp.arange(space.spans) > 0)[None], jnp.inf, rss)
+    """The RSS of each count up to the most allowed, with the handicap of wild curves."""
+    rss = jnp.maximum(records.rss, NEGLIGIBLE_RSS)
+    return jnp.where(records.wild > 0, _WILD_HANDICAP * rss, rss)[:, : space.spans]
 
 
 def _by_bic(space: Space, n_points: Array, records: Placement) -> Array:

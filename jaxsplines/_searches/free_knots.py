@@ -175,5 +175,5 @@ def _optimise(settings: _Settings, landscape: Landscape, breaks: Array, squares:
     start_wins = (start.wild > end.best.wild) & (start.rss < end.best.rss - NEGLIGIBLE_RSS)
     knots = where_rows(start_wins, start.knots, end.best.knots)
     history = KnotHistory(jnp.maximum(path.rss.T, 0) * squares[:, None], path.knots.swapaxes(0, 1))
-    status = flag(~end.converged | start_wins, Status.NOT_CONVERGED)
+    status = end.status | flag(start_wins, Status.ILL_CONDITIONED)
     return Found(knots, status, history if settings.history else None)

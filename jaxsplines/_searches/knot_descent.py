@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from jaxsplines._kernels.status import Status, flag
 from jaxsplines._searches.gauss_newton import gauss_newton, rounding_of
 from jaxsplines._searches.landscape import Landscape
 
@@ -148,6 +149,11 @@ class Settled(NamedTuple):
     converged: Array
     path: Placement
     """The start, and the best so far after each step, along the first axis."""
+
+    @property
+    def status(self) -> Array:
+        wild = flag(self.best.wild > 0, Status.ILL_CONDITIONED)
+        return wild | flag(~self.converged, Status.NOT_CONVERGED)
 
     @classmethod
     def untried(cls, knots: Array, steps: int) -> "Settled":

@@ -22,7 +22,7 @@ from jaxsplines._kernels.knot_errors import (
     variance_from_knots,
 )
 from jaxsplines._kernels.series_map import map_series
-from jaxsplines._kernels.status import Status, has, merge
+from jaxsplines._kernels.status import Status, flag, has, merge
 from jaxsplines._searches.knot_optimum import at_optimum
 
 
@@ -142,7 +142,8 @@ def _in_domain(task: Task, found: Found) -> tuple[Array, Array, KnotHistory | No
 @functools.partial(jax.jit, static_argnums=2)
 def _count_knots(fit: Fit, flags: Array, shared: bool) -> tuple[Array, Array, Array | None]:
     """The fit's status, edf and shared modes, given that its knots were estimated."""
-    status = merge(fit.status, flags)
+    deficient = has(fit.status, Status.RANK_DEFICIENT)
+    status = merge(fit.status, flags & ~flag(deficient, Status.ILL_CONDITIONED))
     failed = has(status, Status.FAILED)
     sharers = jnp.maximum((~failed).sum(), 1) if shared else 1
     edf = jnp.minimum(fit.edf + fit.n_knots.astype(fit.edf.dtype) / sharers, fit.n_points)
@@ -179,7 +180,7 @@ def _modes(information: Array, noise: Array, *changes: Array) -> list[Array]:
 
 def _noise_variance(fit: Fit) -> Array:
     freedom = fit.n_points - jnp.where(fit._failed, 0, fit.edf)
-    return fit._sums.residual_squares / jnp.maximum(freedom, 1)
+    return jnp.where(fit._failed, 0, fit.rss) / jnp.maximum(freedom, 1)
 
 
 def _refit_after(fit: Fit, fixed: Posterior, moves: Array) -> tuple[Array, Array]:

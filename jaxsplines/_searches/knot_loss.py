@@ -44,4 +44,4 @@ def least_rss(space: Space, points: Points, breaks: Array) -> Array:
     """Each series' least RSS, which is 0 if it failed."""
     solution = solve(space, points, breaks)
     failed = has(solution.status, Status.FAILED)
-    return sums_at_optimum(space, points, breaks, solution.coefficients, failed).residual_squares
+    return sums_at_optimum(space, points, breaks, solution.coefficients, failed).rss

@@ -68,7 +68,8 @@ class Scorer:
         screening = screen(points, series)
         safe = points.made_safe(screening.level, screening.failed, breaks[:, 0])
         count = jnp.maximum(screening.n_points, 1).astype(safe.y.dtype)
-        size = (safe.weights * (safe.y + screening.level[:, None]) ** 2).sum(axis=1) / count
+        # y's level is rounded once, and its variation again through x.
+        size = (safe.weights * (safe.y**2 + screening.level[:, None] ** 2 / 16)).sum(axis=1) / count
         floor = lax.stop_gradient(self.rounding**2 * size) + jnp.finfo(size.dtype).tiny
 
         def over_candidates(score: Any, *arguments: Any) -> Scores:
@@ -157,7 +158,7 @@ class Scorer:
 
         edf = self.space.size - self.space.idle(breaks).sum(axis=0) - undetermined
         rss = jnp.maximum(errors.sum(axis=1), count * floor)
-        sums = Sums(rss, rss, jnp.log(jnp.where(weights > 0, weights, 1)).sum(axis=1))
+        sums = Sums(rss, rss, jnp.log(jnp.where(weights > 0, weights, 1)).sum(axis=1), jnp.ones(1))
         value = getattr(gaussian_statistics(sums, count, edf.astype(y.dtype)), self.criterion)
         return _scores(value, jnp.nan, edf >= count, undetermined)
 

@@ -27,6 +27,7 @@ from jaxsplines._inputs.pytrees import pytree, replace, select_series, static, w
 from jaxsplines._kernels.arithmetic import divide_or_zero, safe_sqrt
 from jaxsplines._kernels.design import tile_footprint
 from jaxsplines._kernels.folds import deal
+from jaxsplines._kernels.residuals import unit_of
 from jaxsplines._kernels.screening import Points, Screening, screen
 from jaxsplines._kernels.series_map import map_series
 from jaxsplines._kernels.status import Status, flag, has, merge
@@ -245,6 +246,10 @@ def _select(
     """Score and choose. If there is one stack, also return its chosen basis and knot counts."""
     data, rank, dtype = task.data, task.data.rank, task.data.y.dtype
     screening = map_series(screen, data.points, rank=rank, dtype=dtype)
+    # Scores are squares, which must stay in range until the choice is made.
+    sizes = jnp.where(screening.failed[..., None] | ~data.points.present, 0, jnp.abs(data.y))
+    unit = unit_of(sizes.max(axis=None if rule.shared else -1, keepdims=True))
+    data = replace(data, y=data.y / unit)
     keys = data.x if key is None else with_rank(jax.random.uniform(key, data.x.shape[-1:]), rank)
     parts = [_score(rule, data, each, labels, keys) for each in stacks]
     scores, of_basis = jax.tree.map(
@@ -267,6 +272,11 @@ def _select(
         flags |= flag((scores.deficient & chosen).any(axis=-1), Status.RANK_DEFICIENT)
         flags |= task.coarse_x()
     status = merge(screening.status, jnp.where(chosen, of_basis, 0).max(axis=-1), flags)
+    counts = screening.n_points[..., None]
+    if pooled is not None:
+        counted = jnp.isfinite(values).any(axis=-1, keepdims=True)
+        pooled = _in_units(rule, *pooled, unit, jnp.where(counted, counts, 0).sum())
+    values, errors = _in_units(rule, values, errors, unit, counts)
     selection = Selection(values, errors, status, best, pooled, None, rule.criterion, rule.sizes)
     return selection, stacks[0].pick(chosen) if len(stacks) == 1 else None
 
@@ -294,6 +304,15 @@ def _score(
         kernel, points, breaks, labels, keys, rank=data.rank, dtype=dtype, footprint=footprint
     )
     return scores, status + jnp.zeros_like(scores.values, jnp.int32)
+
+
+def _in_units(
+    rule: _Rule, scores: Array, errors: Array, unit: Array, n_points: Array
+) -> tuple[Array, Array]:
+    """The scores of y, from those of `y / unit`."""
+    if rule.criterion in ("aic", "bic"):
+        return scores + 2 * n_points * jnp.log(unit), errors
+    return scores * unit * unit, errors * unit * unit
 
 
 def _pool(rule: _Rule, scores: Array, errors: Array, screening: Screening) -> tuple[Array, Array]:

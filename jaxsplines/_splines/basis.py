@@ -161,10 +161,12 @@ class Basis(abc.ABC):
         cycle = self._domain if self._space.ends == "periodic" else None
         return measure(x, self._known_axis, dtype, cycle)
 
-    def _place(self, x: AnyArray, weights: Array | None, dtype: np.dtype) -> tuple[Self, Array]:
-        """The placed basis, and x measured on its axis."""
+    def _place(
+        self, x: AnyArray, weights: Array | None, dtype: np.dtype, y: AnyArray | None = None
+    ) -> tuple[Self, Array]:
+        """The placed basis, and x measured on its axis. Gaps in y move only the origin."""
         rank = len(batch_shape(x=x, weights=weights, knots=self._knots, domain=self._domain))
-        basis = self._with_axis(x, weights, dtype)._with_rank(rank)
+        basis = self._with_axis(x, y, weights, dtype)._with_rank(rank)
         offsets = basis._measure(with_rank(x, rank), dtype)
         if basis._domain is None and basis._knots is not None:
             basis = basis._checked_against(offsets, weights)
@@ -184,10 +186,12 @@ class Basis(abc.ABC):
             _domain=domain if basis._domain is None else basis._domain,
         ), offsets
 
-    def _with_axis(self, x: AnyArray, weights: Array | None, dtype: np.dtype) -> Self:
+    def _with_axis(
+        self, x: AnyArray, y: AnyArray | None, weights: Array | None, dtype: np.dtype
+    ) -> Self:
         if self._axis is not None:
             return self
-        axis = Axis.for_points(x, weights, dtype)
+        axis = Axis.for_points(x, y, weights, dtype)
         knots = None if self._knots is None else axis.offsets(self._knots, dtype, "knots")
         return replace(self, _axis=axis, _knots=knots)
 
