@@ -1,6 +1,7 @@
 import gc
 import os
 from importlib.metadata import version
+from unittest import mock
 
 # Nearly all of the suite's time is compilation, and its arrays are small.
 QUICK_COMPILATION = (
@@ -17,6 +18,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import numpy as np
 import pytest
+
+from jaxsplines._kernels import compiled_code
 
 gc.set_threshold(100_000)  # Tracing makes millions of small objects.
 jax.config.update("jax_num_cpu_devices", 4)
@@ -45,6 +48,13 @@ def x64():
 def tol(dtype):
     """The promised accuracy, as a multiple of std(y)."""
     return 1e-4 if dtype == np.float32 else 1e-9
+
+
+@pytest.fixture(autouse=True)
+def room_to_compile():
+    """Drop compiled programs between tests, since within one that would look like recompiling."""
+    with mock.patch.multiple(compiled_code, _RESERVE=30_000, _SECONDS_BETWEEN_CHECKS=2.1):
+        compiled_code.make_room_to_compile()
 
 
 def pytest_collection_modifyitems(items):

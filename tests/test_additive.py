@@ -86,7 +86,8 @@ def test_a_separated_level_leaves_the_other_terms_their_curves():
     with pytest.warns(js.FitWarning):
         fit = js.fit_additive(WAGE, y, terms, family="binomial")
     assert fit.status.tolist() == [js.Status.SEPARATED, js.Status.RANK_DEFICIENT]
-    assert_close(*fit.terms["age"].edf, atol=0.2)
+    # Only the second has an optimum. The first has its lam from an approximation.
+    assert_close(*fit.terms["age"].edf, atol=0.5)
     assert_close(*fit({"age": [20, 45, 75], "education": max(WAGE.education)}), atol=0.01)
 
 

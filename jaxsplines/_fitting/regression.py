@@ -56,7 +56,7 @@ def fit(
             not, those are NaN and flagged in `status`, and a `FitWarning` counts them.
 
     Example:
-        >>> import jaxsplines as js
+        >>> import jaxsplines as js, numpy as np
         >>> y = [[0, 1, 2, 1, 0], [4, 3, float("nan"), 1, 0]]
         >>> lines = js.fit([0, 1, 2, 3, 4], y, js.BSplineBasis([2], degree=1))
         >>> np.array(lines([0.5, 2.0]), float).round(3).tolist()

@@ -183,21 +183,27 @@ class AdditiveSmoother(ModelSmoother):
         penalty = (unknowns * self.model.pull(strength, unknowns)).sum(axis=0)
         return Expansion(self.total_squares - gain.sum(axis=0), penalty, self.gram, inverse)
 
-    def approximated(self, strength: Array) -> tuple["AdditiveSmoother", "AdditiveSmoother"]:
-        """The least-squares problem that matches this one at `strength`; and this one, which
-        now starts its iterations there. A series with no optimum counts as failed in the second.
-        Its first still holds, since a separated direction has no weight left to sway the others."""
+    def approximated(self, strength: Array) -> tuple["AdditiveSmoother", Array, Array]:
+        """The least-squares problem that matches this one at `strength`.
+
+        It holds under separation too, since a separated direction has no weight left.
+
+        Returns:
+            That problem; the state that it starts from; and the series that have no optimum.
+        """
         if self.reweighting is None:
-            return self, self
+            return self, self.blank_state, jnp.zeros_like(self.failed)
         state, last = self.reweighting.iterate(strength, self.reweighting.start(strength))
-        exact = copy.copy(self)
-        exact.start, exact.failed = state, self.failed | (self.reweighting.diagnose(last) != 0)
         quadratic, score = copy.copy(self), self.reweighting.score(state[0])
         quadratic.reweighting, quadratic.gram = None, last.details.gram
         quadratic.projected = score + dense.multiply(quadratic.gram, state[0])
         gain = (state[0] * (quadratic.projected + score)).sum(axis=0)
         quadratic.total_squares = last.details.deviance + gain
-        return quadratic, exact
+        return quadratic, state, self.reweighting.diagnose(last) != 0
+
+    @property
+    def blank_state(self) -> Array:
+        return jnp.zeros((1, len(self.model.owner), len(self.failed)))
 
     def solve(self, strength: Array) -> AdditiveSolution:
         """The fit and its uncertainty."""

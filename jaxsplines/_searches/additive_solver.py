@@ -28,6 +28,7 @@ from jaxsplines._splines.penalty import Roughness
 _FEWEST_IN_TILE = 32
 # Where the search starts, between the faintest strength and the stiffest.
 _START = 0.55
+_MOST_APPROXIMATIONS = 4
 _INTERPOLATING = 0.98
 
 
@@ -115,10 +116,24 @@ class _Problem:
     def choose(self) -> _Choice:
         bounds = self.lower, self.upper
         start = self.lower + _START * (self.upper - self.lower)
-        quadratic, self.smoother = self.smoother.approximated(self.strength(start))
-        start = joint_search.sweep(
-            lambda at: quadratic.score(self.criterion, self.strength(at)), start, *bounds
+        smoother = self.smoother
+
+        # Without an optimum the criterion has no exact slope, so such series sweep a few times.
+        def sweep(carry: tuple) -> tuple:
+            count, waiting, position, _ = carry
+            quadratic, state, unsettled = smoother.approximated(self.strength(position))
+            swept = joint_search.sweep(
+                lambda at: quadratic.score(self.criterion, self.strength(at)), position, *bounds
+            )
+            state = jnp.where(waiting[None, None], state, carry[3])
+            return count + 1, waiting & unsettled, jnp.where(waiting[None], swept, position), state
+
+        _, unsettled, start, smoother.start = lax.while_loop(
+            lambda carry: (carry[0] < _MOST_APPROXIMATIONS) & carry[1].any(),
+            sweep,
+            (0, ~smoother.failed, start, smoother.blank_state),
         )
+        smoother.failed |= unsettled
         position = joint_search.polish(self.objective, start, *bounds, self.smoother.freedom > 0)
         at_lower, at_upper = joint_search.at_bounds(position, *bounds)
         return _Choice(position.T, (~at_lower & ~at_upper).T, at_upper.T)

@@ -23,7 +23,7 @@ def knot_loss(x: Any, y: Any, basis: Basis, *, weights: Any = None) -> Array:
     is NaN, with a zero gradient. Arguments and errors are as for `fit`.
 
     Example:
-        >>> import jaxsplines as js
+        >>> import jax.numpy as jnp, jaxsplines as js
         >>> def loss(knots):
         ...     return js.knot_loss([0, 1, 2, 3, 4], [2, 1, 0, 1, 2], js.BSplineBasis(knots, 1))
         >>> bool(jax.grad(loss)(jnp.array([1.5]))[0] < 0)  # The kink lies to the right.
