@@ -13,10 +13,9 @@ import jax
 
 from benchmarks.job import Job, Peer
 
-_SECONDS_PER_CONTESTANT = 0.5
-_MOST_ROUNDS = 25
-# Slower calls get a few rounds too, since the first use of fresh memory can cost more than they do.
-_FEWEST_ROUNDS, _SECONDS_FOR_FEWEST = 7, 2.5
+# Contestants take turns, so that a change in the machine's load reaches them all. Within a turn
+# a call is repeated, so that it does not always start from the caches that another has left.
+_TURNS, _SECONDS_PER_TURN, _MOST_SECONDS = 4, 0.12, 1.5
 
 
 @dataclass(frozen=True)
@@ -57,13 +56,12 @@ def measure(group: str, index: int, x64: bool) -> Measurement:
 
     times: dict[str, list[float]] = {name: [] for name in contestants}
     spent = dict.fromkeys(contestants, 0.0)
-    for count in range(_MOST_ROUNDS):
-        budget = _SECONDS_FOR_FEWEST if count < _FEWEST_ROUNDS else _SECONDS_PER_CONTESTANT
+    for _ in range(_TURNS):
         for name, run in contestants.items():
-            if spent[name] < budget:
-                start = time.perf_counter()
+            start = time.perf_counter()
+            while spent[name] < _MOST_SECONDS and time.perf_counter() < start + _SECONDS_PER_TURN:
                 times[name].append(run()[1])
-                spent[name] += time.perf_counter() - start
+            spent[name] += time.perf_counter() - start
     medians = {name: statistics.median(values) for name, values in times.items()}
     return Measurement(device.device_kind, first_call, medians.pop(""), memory, medians)
 

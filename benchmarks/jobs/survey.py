@@ -17,7 +17,7 @@ _INTERFACES = ("eager", "jit", "vmap")
 # Series, and the range of their points.
 _SIZES = ((1, 20, 2000), (1, 10**5, 10**6), (100, 20, 20_000), (100, 20, 20_000), (10**5, 20, 120))
 _POINTS_FOR_A_LOOP = 2**16
-_AT = np.linspace(0.1, 0.9, 7)
+_AT = np.arange(1, 8) / 8
 
 
 @dataclasses.dataclass(frozen=True)
