@@ -89,7 +89,7 @@ def smooth_family(
     offset = None if offset is None else _on_device(offset, task.data)
     outcome, lam = _smooth(family, roughness, task, offset, smoothness)
     estimator = FamilyEstimator(PenalisedEstimator(lam, roughness), family)
-    return Fit._of(task, outcome, estimator)
+    return replace(Fit._of(task, outcome, estimator), _offset=offset)
 
 
 def _on_device(offset: AnyArray, data: Data) -> Array:

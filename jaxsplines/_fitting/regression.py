@@ -66,11 +66,12 @@ def fit(
     task = prepare(x, y, weights, basis)
     check_constraint(constraint, task.basis)
     if family != "gaussian":
-        result = constrain(with_offset(fit_family(task, family, offset), offset), constraint)
+        result = constrain(fit_family(task, family, offset), constraint)
     else:
         result = fit_task(task) if constraint is None else fit_constrained(task, constraint)
+        result = with_offset(result, offset)
     report(result.status)
-    return with_offset(result, offset)
+    return result
 
 
 def fit_task(task: Task, knot_counts: Array | None = None) -> Fit:

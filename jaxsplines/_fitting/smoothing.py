@@ -97,9 +97,11 @@ def smooth(
             result = smooth_in_basis(task, roughness, smoothness)
         else:
             result = smooth_family(task, family, offset, roughness, smoothness)
-    if family == "gaussian" and lam is None and edf is None and not shared:
-        result = replace(result, status=_flag_interpolation(result._curve))
-    result = constrain(with_offset(result, offset), constraint)
+    if family == "gaussian":
+        result = with_offset(result, offset)
+        if lam is None and edf is None and not shared:
+            result = replace(result, status=_flag_interpolation(result._curve))
+    result = constrain(result, constraint)
     report(result.status)
     return result
 

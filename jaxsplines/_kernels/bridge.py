@@ -31,8 +31,7 @@ def bridge_penalty(space: Space, breaks: Array) -> Array:
         rows = min(rows, space.bspline_count - 1)
         stencil = jnp.broadcast_to(jnp.array([-1.0, 1.0])[:, None, None], (2, rows, 1))
     else:
-        knots = space.knot_vector(breaks).T
-        gaps = knots[space.degree + 1 : -1] - knots[1 : -space.degree - 1]
+        gaps = space.polygon_gaps(breaks)
         before, after = sliding_windows(gaps[skipped:], 2, rows)
         share = 0.5 + divide_or_zero(before - after, 2 * (before + after))
         share = jnp.clip(share, _LEAST_SHARE, 1 - _LEAST_SHARE)

@@ -70,7 +70,7 @@ def cone_of(shape: str, space: Space, breaks: Array) -> Cone:
     if order == 0 and space.ends != "natural":
         return Cone(side, zeros[:, None], applies, None)
 
-    gaps = _polygon_gaps(space, breaks)
+    gaps = space.polygon_gaps(breaks)
     if order == 2:
         gaps = pad_axis(gaps, -(space.ends == "natural"), 2)[: space.size + 1]
         ratio = jnp.where(applies, divide_or_zero(gaps[:-1], gaps[1:]), 0)
@@ -88,10 +88,4 @@ def can_jump(space: Space, breaks: Array) -> Array:
     """`(series,)`: whether knots repeat so often that the splines need not be continuous."""
     knots = space.knot_vector(breaks).T[1 : -space.degree - 1]
     inside = (knots > breaks.T[:1]) & (knots < breaks.T[-1:])
-    return (inside & (_polygon_gaps(space, breaks) == 0)).any(axis=0)
-
-
-def _polygon_gaps(space: Space, breaks: Array) -> Array:
-    """`(bspline_count - 1, series)`: `degree` times the distances between control points."""
-    knots = space.knot_vector(breaks).T
-    return knots[space.degree + 1 : -1] - knots[1 : -space.degree - 1]
+    return (inside & (space.polygon_gaps(breaks) == 0)).any(axis=0)

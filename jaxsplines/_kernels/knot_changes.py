@@ -23,7 +23,7 @@ from jax import Array, lax
 
 from jaxsplines._kernels import banded
 from jaxsplines._kernels.arithmetic import add_rows, divide_or_zero, einsum, materialise, pad_axis
-from jaxsplines._kernels.design import Design, mix
+from jaxsplines._kernels.design import Design, mix, times
 from jaxsplines._kernels.screening import Points, screen
 from jaxsplines._kernels.space import Space
 from jaxsplines._kernels.variance import coefficient_covariance, root_of
@@ -177,15 +177,15 @@ class _LocalFit:
         self.extraction = design.extraction
         products, loads = design.moments(weights, weights * y)
         self.blocks = mix(self.extraction, mix(self.extraction, products).swapaxes(0, 1))
-        loads = mix(self.extraction, loads[:, None])[:, 0]
+        loads = times(self.extraction, loads)
 
         gram = banded.add_up_band(self.blocks, space.columns, space.size, space.width)
         ridge = _RIDGE * gram[:, :1] + space.idle(self.breaks)[:, None]
         self.factor = banded.factorise(banded.add(gram, ridge))
         total = banded.add_up_vector(loads, space.columns, space.size)
         self.unknowns = banded.solve(self.factor, total)
-        self.local = self.unknowns[space.columns.T]
-        self.scores = loads - mix(self.blocks, self.local[:, None])[:, 0]
+        self.local = design.local(self.unknowns)
+        self.scores = loads - times(self.blocks, self.local)
         # This form is right for any coefficients, so errors in them count only squared.
         self.rss = 1 - add_rows(self.local * (loads + self.scores)).sum(axis=0)
 
@@ -257,7 +257,7 @@ class _LocalFit:
     def project(self, table: Array) -> tuple[Array, Array, Array]:
         """For functions F in `cut_off`'s form: `B'WF` by span and in all, and F's own fit."""
         space = self.space
-        weighted = materialise(mix(self.blocks[:, :, :, None], table[:, None])[:, 0])
+        weighted = materialise(times(self.blocks[:, :, :, None], table))
         flat = weighted.reshape(*weighted.shape[:2], -1)
         projected = banded.add_up_vector(flat, space.columns, space.size)
         projected = projected.reshape(space.size, *weighted.shape[2:])
@@ -279,7 +279,7 @@ class _LocalFit:
 
 def _quadratic(matrix: Array, vector: Array) -> Array:
     """`v' A v` over the leading axes, elementwise over the rest."""
-    return add_rows(vector * mix(matrix, vector[:, None])[:, 0])
+    return add_rows(vector * times(matrix, vector))
 
 
 def _head_sums(fit: _LocalFit) -> tuple[Array, Array, Array]:

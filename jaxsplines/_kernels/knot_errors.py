@@ -65,11 +65,10 @@ def refit_after(
         The changes in the B-spline coefficients, `(series, K, bspline_count)`, and the weighted
         inner products of those in the fitted values, `(series, K, K)`.
     """
-    level = lax.stop_gradient(coefficients.mean(axis=1))
+    level, unknowns = space.centred(coefficients)
     x, _, weights = points.made_safe(level, failed, breaks)
     breaks = jnp.broadcast_to(breaks, (len(level), breaks.shape[1]))
     design, factor = Design(space, breaks, x), factor_of(root)
-    unknowns = space.unknowns(coefficients.T - level[None])
 
     def refit(move: Array) -> tuple[Array, Array]:
         move = jnp.broadcast_to(pad_axis(move, 1, 1, axis=1), breaks.shape)

@@ -32,10 +32,10 @@ def sum_over_points(
     space: Space, points: Points, breaks: Array, coefficients: Array, failed: Array
 ) -> Sums:
     """Sum the residuals themselves, since `y'y - c'B'y` cancels for a close fit."""
-    level = lax.stop_gradient(coefficients.mean(axis=1))
+    level, unknowns = space.centred(coefficients)
     x, y, weights = points.made_safe(level, failed, breaks)
     design = make_design(space, breaks, x, len(level))
-    return sums_of(y, y - design.values(space.unknowns(coefficients.T - level[None])), weights)
+    return sums_of(y, y - design.values(unknowns), weights)
 
 
 def sums_of(y: Array, residuals: Array, weights: Array) -> Sums:

@@ -35,7 +35,7 @@ def solution_tangent(
 ) -> Array:
     """The change in the coefficients. Changes that are zero may be None."""
     failed = has(solution.status, Status.FAILED)
-    level, unknowns = _centred(space, solution.coefficients)
+    level, unknowns = space.centred(solution.coefficients)
     x, y, weights = points.made_safe(level, failed, breaks)
 
     def pull_of_points(points: Points, breaks: Array) -> Array:
@@ -98,7 +98,7 @@ def sums_tangent(
     change = _through_points(space, sums, points, breaks, point_changes, break_changes)
     if break_changes is None or not _moments_suffice(space):
         return change
-    level, unknowns = _centred(space, coefficients)
+    level, unknowns = space.centred(coefficients)
     x, y, weights = points.made_safe(level, failed, breaks)
     design = Design(space, breaks, x)
     products, loads = design.moments(weights, weights * y)
@@ -131,9 +131,3 @@ def _through_points(
         (*points, breaks),
         changes,
     )
-
-
-def _centred(space: Space, coefficients: Array) -> tuple[Array, Array]:
-    """Each series' level, and its unknowns without it."""
-    level = lax.stop_gradient(coefficients.mean(axis=1))
-    return level, space.unknowns(coefficients.T - level[None])

@@ -11,7 +11,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxsplines._kernels.arithmetic import divide_or_zero, pad_axis
 from jaxsplines._kernels.banded import band_width
@@ -84,6 +84,11 @@ class Space:
         trailing = per_knot * (knots == breaks[:, -1:]).sum(axis=1)
         return (index < leading[None]) | (index >= self.size - trailing[None])
 
+    def polygon_gaps(self, breaks: Array) -> Array:
+        """`(bspline_count - 1, series)`: `degree` times the distances between control points."""
+        knots = self.knot_vector(breaks).T
+        return knots[self.degree + 1 : -1] - knots[1 : -self.degree - 1]
+
     def windows(self, breaks: Array) -> Array:
         """`(2 * degree, spans, series)` knot windows, from `(series, spans + 1)` breaks."""
         knot_vector = self.knot_vector(breaks).T
@@ -143,6 +148,11 @@ class Space:
         if self.ends == "natural":
             return coefficients[1:-1]
         return coefficients[np.argsort(self.unknown_of[: self.size])]
+
+    def centred(self, coefficients: Array) -> tuple[Array, Array]:
+        """From `(series, bspline_count)`: each series' level, and its unknowns without it."""
+        level = lax.stop_gradient(coefficients.mean(axis=1))
+        return level, self.unknowns(coefficients.T - level[None])
 
 
 def _natural_ends(window: Array) -> tuple[Array, Array, Array]:
