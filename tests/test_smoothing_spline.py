@@ -177,7 +177,7 @@ def test_the_origin_and_units_do_not_matter():
     assert_close(fit((GRID + 1e4) * scale), expected, atol=1e-5, rtol=1e-5)
     assert_close(np.asarray(smooth_batch(y=BATCH[1] + 1000)(GRID))[0] - 1000, expected[0], 1e-3)
 
-    dates = np.datetime64("2027-01-15T08:00:00") + 10 * INDEX
+    dates = np.datetime64("2027-01-15T08:00:00") + INDEX * np.timedelta64(10, "s")
     fit = js.smooth(dates, Y, lam=1e-3 * 390**3)
     assert_close(fit(dates[0] + np.round(390_000 * AT).astype("timedelta64[ms]")), SS, 2e-6)
     assert fit.knots[0] == dates[1]

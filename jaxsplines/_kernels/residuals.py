@@ -10,7 +10,7 @@ from jaxsplines._kernels.design import make_design
 from jaxsplines._kernels.screening import Points
 from jaxsplines._kernels.space import Space
 
-_MODERATE_EXPONENT = 30
+_MODERATE_SIZE = 2.0**30
 
 
 class Sums(NamedTuple):
@@ -53,6 +53,8 @@ def sums_of(y: Array, residuals: Array, weights: Array) -> Sums:
 
 def unit_of(size: Array) -> Array:
     """1, or if squares of this size would near the ends of float32's range, a power of two."""
-    exponent = jnp.frexp(lax.stop_gradient(size))[1]
-    exponent = jnp.where(jnp.abs(exponent) > _MODERATE_EXPONENT, jnp.clip(exponent, -120, 120), 0)
-    return jnp.ldexp(jnp.ones_like(size), exponent)
+    size = lax.stop_gradient(size)
+    moderate = (size == 0) | ((size > 1 / _MODERATE_SIZE) & (size < _MODERATE_SIZE))
+    # Not `frexp`, whose exponent loses its sharding under `vmap` in JAX 0.12.
+    power = lax.reduce_precision(jnp.clip(size, 2.0**-120, 2.0**120), 8, mantissa_bits=0)
+    return jnp.where(moderate | ~jnp.isfinite(size), 1, power)
