@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._kernels import banded
+from jaxsplines._kernels import banded, loops
 from jaxsplines._kernels.arithmetic import divide_or_zero, largest_row, pad_axis
 from jaxsplines._kernels.cones import Cone
 
@@ -178,10 +178,10 @@ def _sweep(
         return [value, *later[:-1]], (value, free - limit)
 
     start = [[zero] * (width - i) for i in range(width)], [[zero] * width for _ in loads]
-    pivots, ratios, halfway = lax.scan(eliminate, start, (diagonals, mixes, bound, loads))[1]
+    pivots, ratios, halfway = loops.scan(eliminate, start, (diagonals, mixes, bound, loads))[1]
     multipliers = jnp.where(bound[:, None], -jnp.stack(mixes, axis=1), jnp.stack(ratios, axis=1))
     return banded.Factor(jnp.where(bound, jnp.inf, pivots), multipliers, zero), [
-        lax.scan(substitute, [zero] * width, (ratios, values, mixes, bound), reverse=True)[1]
+        loops.scan(substitute, [zero] * width, (ratios, values, mixes, bound), reverse=True)[1]
         for values in halfway
     ]
 

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from jaxsplines._kernels import loops
 from jaxsplines._kernels.arithmetic import add_rows, divide_or_zero, pad_axis
 from jaxsplines._kernels.criteria import Evidence
 from jaxsplines._kernels.tuning import Tuned
@@ -146,7 +147,7 @@ def _from_one_side(steps: Steps, noise: Array) -> Information:
 
 def _scan(step: Callable[[Any, Any], Any], start: Any, items: Any) -> Any:
     """In a gradient, repeating a step costs less than storing what it computed."""
-    return lax.scan(jax.checkpoint(step, prevent_cse=False), start, items)
+    return loops.scan(jax.checkpoint(step, prevent_cse=False), start, items)
 
 
 def _lanes(steps: Steps, noise: Array) -> Array:

@@ -6,10 +6,22 @@ for every step of a loop. `map_series` traces a kernel anew for each, so a size 
 
 import contextlib
 import contextvars
+import enum
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_ON_CPU = contextvars.ContextVar("on_cpu", default=True)
+
+class Target(enum.Enum):
+    """Where a kernel will run."""
+
+    ONE_CPU = enum.auto()
+    CPUS = enum.auto()
+    """The compiler may split its arrays over several devices."""
+    ACCELERATOR = enum.auto()
+
+
+_TARGET = contextvars.ContextVar("target", default=Target.CPUS)
+current_target = _TARGET.get
 
 
 class Tuned(NamedTuple):
@@ -19,14 +31,14 @@ class Tuned(NamedTuple):
     accelerator: int
 
     def __call__(self) -> int:
-        return self.cpu if _ON_CPU.get() else self.accelerator
+        return self.accelerator if current_target() is Target.ACCELERATOR else self.cpu
 
 
 @contextlib.contextmanager
-def tracing_for(*, cpu: bool) -> Iterator[None]:
-    """Say which kind of device the kernels traced within will run on."""
-    token = _ON_CPU.set(cpu)
+def tracing_for(target: Target) -> Iterator[None]:
+    """Say where the kernels traced within will run."""
+    token = _TARGET.set(target)
     try:
         yield
     finally:
-        _ON_CPU.reset(token)
+        _TARGET.reset(token)
