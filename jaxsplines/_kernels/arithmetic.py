@@ -3,14 +3,10 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import TypeVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
-
-T = TypeVar("T")
 
 # At default precision, NVIDIA GPUs contract float32 with 10 mantissa bits.
 einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
@@ -59,20 +55,6 @@ def lookup(table: Array, index: Array) -> Array:
     return jnp.take_along_axis(
         table, index, axis=-1, mode="promise_in_bounds", wrap_negative_indices=False
     )
-
-
-def materialise(arrays: T) -> T:
-    """Have XLA's CPU backend store `arrays`, rather than recompute them wherever they are read.
-
-    It otherwise fuses the making of a small table into the lookups of a million points. It
-    drops optimisation barriers before fusing, but cannot fuse through a branch.
-    """
-
-    def through_branch(arrays: T) -> T:
-        zeros = functools.partial(jax.tree.map, jnp.zeros_like)
-        return lax.cond(lax.optimization_barrier(True), lambda same: same, zeros, arrays)
-
-    return lax.platform_dependent(arrays, cpu=through_branch, default=lambda same: same)
 
 
 def lesser(a: Array, b: Array) -> Array:

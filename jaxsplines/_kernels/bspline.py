@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsplines._kernels import loops
 from jaxsplines._kernels.arithmetic import add_rows, divide_or_zero, lookup, pad_axis
+from jaxsplines._kernels.fusion import fused_scan
 from jaxsplines._kernels.spans import find_span
 
 
@@ -61,7 +61,7 @@ def cox_de_boor(window: Array, arguments: Array, slopes: int | Array = 0) -> tup
     start = pad_axis(ones[None], 0, degree)
     if degree == 0:
         return start, start[:0, None]
-    return loops.scan(raise_degree, start, (jnp.arange(1, degree + 1, dtype=jnp.int32), arguments))
+    return fused_scan(raise_degree, start, (jnp.arange(1, degree + 1, dtype=jnp.int32), arguments))
 
 
 def local_values(
@@ -130,7 +130,7 @@ def taylor_coefficients(window: Array, coefficients: Array, centre: Array, step:
         return value[None]
     start = coefficients + jnp.zeros_like(highest)
     levels = (jnp.arange(1, degree + 1, dtype=jnp.int32), lower[::-1])
-    return jnp.concatenate([value[None], loops.scan(differentiate, start, levels)[1]])
+    return jnp.concatenate([value[None], fused_scan(differentiate, start, levels)[1]])
 
 
 def refined_coefficients(

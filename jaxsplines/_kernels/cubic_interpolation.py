@@ -6,7 +6,8 @@ Those solve a tridiagonal system whose rows are diagonally dominant by a factor 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsplines._kernels.arithmetic import divide_or_zero, lookup, materialise, pad_axis
+from jaxsplines._kernels.arithmetic import divide_or_zero, lookup, pad_axis
+from jaxsplines._kernels.fusion import materialise
 from jaxsplines._kernels.nodes import Nodes
 
 # A node's influence at least halves with each node between, so at 2**6 it is below rounding.

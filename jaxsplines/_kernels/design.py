@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsplines._kernels.arithmetic import add_rows, einsum, materialise, pad_axis
+from jaxsplines._kernels.arithmetic import add_rows, einsum, pad_axis
 from jaxsplines._kernels.banded import add_up_band, add_up_vector
+from jaxsplines._kernels.fusion import materialise
 from jaxsplines._kernels.space import Space
 from jaxsplines._kernels.spans import find_span
 from jaxsplines._kernels.tuning import Tuned

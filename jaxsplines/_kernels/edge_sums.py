@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._kernels.arithmetic import divide_or_zero, einsum, lookup, materialise
+from jaxsplines._kernels.arithmetic import divide_or_zero, einsum, lookup
 from jaxsplines._kernels.bspline import bezier_extraction, domain_breaks, sliding_windows
+from jaxsplines._kernels.fusion import materialise
 from jaxsplines._kernels.spans import find_span
 
 # A matrix product is worth its zeros until B-splines outnumber the nonzero ones by this much.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._kernels.arithmetic import add_rows, divide_or_zero, einsum, lookup, materialise
+from jaxsplines._kernels.arithmetic import add_rows, divide_or_zero, einsum, lookup
 from jaxsplines._kernels.bspline import (
     bezier_extraction,
     differentiate,
@@ -18,6 +18,7 @@ from jaxsplines._kernels.bspline import (
     sliding_windows,
     taylor_coefficients,
 )
+from jaxsplines._kernels.fusion import materialise
 from jaxsplines._kernels.spans import find_span
 from jaxsplines._kernels.tails import Tails, extrapolate, onto_domain
 

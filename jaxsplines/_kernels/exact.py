@@ -18,12 +18,12 @@ from jaxsplines._kernels.arithmetic import (
     divide_or_zero,
     einsum,
     lookup,
-    materialise,
     pad_axis,
     reduce_together,
     typical_log,
 )
 from jaxsplines._kernels.criteria import LEAST_RELATIVE_MISFIT, STIFF_MARGIN, Evidence, Smoother
+from jaxsplines._kernels.fusion import materialise
 from jaxsplines._kernels.kalman import Steps
 from jaxsplines._kernels.screening import Points, screen
 from jaxsplines._kernels.sorting import sorting_order

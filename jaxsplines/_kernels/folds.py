@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsplines._kernels.arithmetic import add_rows, lookup, materialise
+from jaxsplines._kernels.arithmetic import add_rows, lookup
 from jaxsplines._kernels.design import Design, pin_idle
+from jaxsplines._kernels.fusion import materialise
 from jaxsplines._kernels.sorting import sorting_order
 from jaxsplines._kernels.space import Space
 

@@ -22,8 +22,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsplines._kernels import banded
-from jaxsplines._kernels.arithmetic import add_rows, divide_or_zero, einsum, materialise, pad_axis
+from jaxsplines._kernels.arithmetic import add_rows, divide_or_zero, einsum, pad_axis
 from jaxsplines._kernels.design import Design, mix, times
+from jaxsplines._kernels.fusion import materialise
 from jaxsplines._kernels.screening import Points, screen
 from jaxsplines._kernels.space import Space
 from jaxsplines._kernels.variance import coefficient_covariance, root_of

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsplines._kernels import banded
-from jaxsplines._kernels.arithmetic import add_rows, materialise
+from jaxsplines._kernels.arithmetic import add_rows
 from jaxsplines._kernels.bridge import bridge_penalty, bridge_strength
 from jaxsplines._kernels.design import Design, make_design, times
+from jaxsplines._kernels.fusion import materialise
 from jaxsplines._kernels.least_squares import BRIDGE_STRENGTH, Solution, score
 from jaxsplines._kernels.residuals import Sums, sum_over_points
 from jaxsplines._kernels.screening import Points

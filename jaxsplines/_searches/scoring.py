@@ -15,13 +15,13 @@ from jaxsplines._kernels.arithmetic import (
     divide_or_zero,
     einsum,
     largest_row,
-    materialise,
     pad_axis,
     safe_sqrt,
 )
 from jaxsplines._kernels.cycles import RaggedCycle, WrappedDesign
 from jaxsplines._kernels.design import make_design, suits_shared_design
 from jaxsplines._kernels.folds import FoldDesign, for_each_fold, members, sum_by_fold, without_each
+from jaxsplines._kernels.fusion import materialise
 from jaxsplines._kernels.residuals import Sums
 from jaxsplines._kernels.screening import Points, screen
 from jaxsplines._kernels.space import Space

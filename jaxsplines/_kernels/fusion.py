@@ -1,0 +1,52 @@
+"""Tell XLA's CPU backend where one kernel should end and the next begin."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxsplines._kernels.tuning import Target, current_target
+
+T = TypeVar("T")
+
+
+def materialise(arrays: T) -> T:
+    """Store `arrays` and their derivatives, rather than recompute them wherever they are read.
+
+    XLA otherwise fuses the making of a small table into the lookups of a million points.
+    """
+    return jax.tree.map(_materialise_p.bind, arrays)
+
+
+def _through_call(array: Array) -> Array:
+    """XLA drops a barrier before it fuses, but cannot fuse through a call that it must keep."""
+    return set_xla_metadata(jax.jit(lax.optimization_barrier)(array), inlineable="false")
+
+
+_materialise_p = Primitive("materialise")
+_materialise_p.def_impl(lambda array: array)
+_materialise_p.def_abstract_eval(lambda array: array)
+mlir.register_lowering(_materialise_p, lambda _, array: [array])
+mlir.register_lowering(_materialise_p, mlir.lower_fun(_through_call, False), platform="cpu")
+batching.defvectorized(_materialise_p)
+ad.deflinear2(_materialise_p, lambda cotangent, _: [materialise(cotangent)])
+
+
+def _as_one_kernel(loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A loop of small steps, which may hold no scatter, sort or LAPACK call.
+
+    JAX 0.10 must be asked to compile it whole, or it dispatches every operation of every step.
+    """
+    run = functools.partial(loop, *args, **kwargs)
+    if jax.__version_info__ >= (0, 11) or current_target() is not Target.ONE_CPU:
+        return run()
+    return set_xla_metadata(jax.jit(run)(), xla_cpu_small_call="true", inlineable="false")
+
+
+fused_scan = functools.partial(_as_one_kernel, lax.scan)
+fused_loop = functools.partial(_as_one_kernel, lax.fori_loop)
