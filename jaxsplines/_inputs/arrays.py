@@ -13,6 +13,9 @@ from jax.typing import DTypeLike
 # A NumPy or JAX array. Their stubs share no type that has both indexing and arithmetic.
 AnyArray: TypeAlias = Any
 _ALIGNMENT = 64
+# Passing a small array through a compiled function takes a fifth of the time of `device_put`.
+_MOST_ELEMENTS_TO_PASS = 2**14
+_passed = jax.jit(lambda array: array)
 
 
 def is_traced(*values: Any) -> bool:
@@ -91,15 +94,20 @@ def to_device(array: AnyArray, dtype: DTypeLike) -> Array:
     """A JAX array of `dtype`, which later changes to a NumPy array cannot reach."""
     if not isinstance(array, np.ndarray):
         return array if array.dtype == dtype else array.astype(dtype)
-    # JAX adopts an aligned buffer as it is. NumPy allocates large ones in huge pages, which
-    # makes this copy five times as fast as JAX's own.
+    with np.errstate(over="ignore"):
+        if array.size <= _MOST_ELEMENTS_TO_PASS:
+            return _passed(array.astype(dtype))
+        return jax.device_put(_aligned_copy(array, dtype))
+
+
+def _aligned_copy(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """JAX adopts this as it is. NumPy's huge pages make it five times as fast as JAX's copy."""
     size = array.size * np.dtype(dtype).itemsize
     buffer = np.empty(size + _ALIGNMENT, np.uint8)
     start = -buffer.ctypes.data % _ALIGNMENT
     copy = buffer[start : start + size].view(dtype).reshape(array.shape)
-    with np.errstate(over="ignore"):
-        copy[...] = array
-    return jax.device_put(copy)
+    copy[...] = array
+    return copy
 
 
 def with_rank(array: Any, rank: int) -> Any:

@@ -53,7 +53,8 @@ def _nonzero_bsplines(knot_vector: Array, degree: int, x: Array) -> tuple[Array,
 
 def _by_matrix_product(coefficients: Array, first: Array, values: list[Array]) -> Array:
     inputs, size, outputs = coefficients.shape
-    design = _design(size, *materialise((first.T, [value.T for value in values])))
+    entries = first.T, [value.T for value in materialise(values)]
+    design = _design(size, *materialise(entries))
     return einsum("mp,po->mo", design, coefficients.reshape(inputs * size, outputs))
 
 
