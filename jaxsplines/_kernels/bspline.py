@@ -34,14 +34,16 @@ def differentiate(knot_vector: Array, coefficients: Array, degree: int) -> tuple
     return knot_vector[..., 1:-1], slopes
 
 
-def cox_de_boor(window: Array, arguments: Array, slopes: int | Array = 0) -> tuple[Array, Array]:
+def cox_de_boor(
+    window: Array, arguments: Array, slopes: int | Array = 0, *, keep_lower: bool = False
+) -> tuple[Array, Array]:
     """Run the recursion, with one of `(degree, ...)` `arguments` in place of x at each level.
 
     The last `slopes` levels are differentiated with respect to x. A loop over levels of one
     shape compiles as quickly for degree 15 as for 1; rows beyond a level's degree are zero.
 
     Returns:
-        The `(degree + 1, ...)` B-splines, and those of all lower degrees, lowest first.
+        The `(degree + 1, ...)` B-splines; and if asked, those of all lower degrees, lowest first.
     """
     degree = len(window) // 2
     right = pad_axis(window[degree:], 0, 1)
@@ -55,7 +57,9 @@ def cox_de_boor(window: Array, arguments: Array, slopes: int | Array = 0) -> tup
             jnp.where(is_slope, level.astype(x.dtype), x[None] - left), right - left
         )
         falling = jnp.where(is_slope, 0, 1) - rising
-        return values * falling + pad_axis(values * rising, 1, -1), values
+        return values * falling + pad_axis(
+            values * rising, 1, -1
+        ), values if keep_lower else values[:0]
 
     ones = jnp.ones_like(window.sum(axis=0) + arguments.sum(axis=0))
     start = pad_axis(ones[None], 0, degree)
@@ -109,7 +113,9 @@ def taylor_coefficients(window: Array, coefficients: Array, centre: Array, step:
     constant in the spline does not cost them any digits.
     """
     degree = len(window) // 2
-    highest, lower = cox_de_boor(window, jnp.broadcast_to(centre, (degree, *centre.shape)))
+    highest, lower = cox_de_boor(
+        window, jnp.broadcast_to(centre, (degree, *centre.shape)), keep_lower=True
+    )
     right = pad_axis(window[degree:], 0, 1)
 
     def differentiate(coefficients: Array, level: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -186,7 +186,7 @@ class SharedDesign:
         design = Design(space, breaks, x)
         span, terms = design.span[0], jnp.concatenate(design.terms())
         local = times(design.extraction[..., 0][:, :, span], terms)
-        columns = jnp.asarray(space.columns.T)[:, span]
+        local, columns = materialise((local, jnp.asarray(space.columns.T)[:, span]))
         hits = columns[:, None] == np.arange(space.size, dtype=np.int32)[None, :, None]
         self.transpose = materialise(add_rows(jnp.where(hits, local[:, None], 0)))
 
@@ -256,11 +256,18 @@ def _sum_over_chunks(function: Callable[..., Array], *points: Array) -> Array:
     chunks = -(-length // _POINTS_PER_CHUNK())
     if chunks <= 1:
         return function(*points)
-    padded = [pad_axis(array, 0, -length % chunks, axis=1) for array in points]
-    stacked = [array.reshape(len(array), chunks, -1).swapaxes(0, 1) for array in padded]
 
-    def add_chunk(total: Array, chunk: Any) -> tuple[Array, None]:
-        return total + jax.checkpoint(function)(*chunk), None
+    # Each chunk is one row, since XLA would copy the points to lay out an axis of one series.
+    def in_chunks(array: Array) -> Array:
+        array = pad_axis(array, 0, -length % chunks, axis=1).reshape(len(array), chunks, -1)
+        return array.swapaxes(0, 1).reshape(chunks, -1)
 
-    shape = jax.eval_shape(function, *(array[0] for array in stacked))
+    def of_chunk(*rows: Array) -> Array:
+        return function(*(row.reshape(-1, -(-length // chunks)) for row in rows))
+
+    def add_chunk(total: Array, rows: Any) -> tuple[Array, None]:
+        return total + jax.checkpoint(of_chunk)(*rows), None
+
+    stacked = [in_chunks(array) for array in points]
+    shape = jax.eval_shape(of_chunk, *(array[0] for array in stacked))
     return lax.scan(add_chunk, jnp.zeros_like(shape), stacked)[0]

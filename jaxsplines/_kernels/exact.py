@@ -58,6 +58,12 @@ class Grid(NamedTuple):
         """The mean gap between distinct x."""
         return lax.stop_gradient(self.x[:, -1] - self.x[:, 0]) / jnp.maximum(self.distinct - 1, 1)
 
+    def in_order(self, values: Array) -> Array:
+        """`(series, n)` values at the points, sorted and transposed."""
+        if len(self.order) == 1:
+            return materialise(values.T)[self.order[0]]
+        return lookup(values, self.order).T
+
 
 def arrange(x: Array, weights: Array) -> tuple[Grid, Array]:
     """The grid, and its distinct x padded with the last: the spline's breaks."""
@@ -151,7 +157,7 @@ class ExactSmoother(Smoother):
         self.y, weights = y, weights / self.mean_weight[:, None]
         (squares,) = reduce_together((lax.stop_gradient(weights * y * y), lax.add, 0))
         self.least_misfit = LEAST_RELATIVE_MISFIT * squares
-        y, weights = (lookup(a, grid.order).T for a in (y, weights))
+        y, weights = grid.in_order(y), grid.in_order(weights)
         gaps = pad_axis(jnp.diff(grid.x).T / grid.spacing[None], 1, 0)
         self.steps = Steps(gaps, weights, y)
 
@@ -236,12 +242,12 @@ def spectrum_of(x: Array, weights: Array, grid: Grid) -> Spectrum:
     smoother = ExactSmoother(Points(x, jnp.zeros_like(x), weights), grid)
     gaps, weights, _ = smoother.steps
     roots, strength = jnp.sqrt(weights), jnp.exp(smoother.upper + _LOG_PROBE)
-    pulses = jnp.eye(len(roots))[..., None] * divide_or_zero(1, roots)[None]
-    steps = Steps(gaps[:, None], weights[:, None], pulses)
-    before, after = kalman.from_both_sides(steps, _noise(strength)[None])
+    pulses = jnp.eye(len(roots))[:, None] * divide_or_zero(1, roots)[..., None]
+    steps = Steps(gaps[..., None], weights[..., None], pulses)
+    before, after = kalman.from_both_sides(steps, _noise(strength)[:, None])
     every = before.observed(steps.weight, pulses).joined(after)
-    hat = roots[:, None] * divide_or_zero(every.scaled_state()[0], every.determinant)
-    spectrum = Spectrum.of(hat.T, roots.T, strength, nullity=2)
+    hat = roots[..., None] * divide_or_zero(every.scaled_state()[0], every.determinant)
+    spectrum = Spectrum.of(hat.swapaxes(0, 1), roots.T, strength, nullity=2)
     places = jnp.argsort(grid.order)[..., None]
     return spectrum._replace(projection=jnp.take_along_axis(spectrum.projection, places, axis=1))
 
