@@ -5,8 +5,6 @@ are bands, as the solver wants them. Either may have one series that all share.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +16,8 @@ from jaxsplines._kernels.banded import add_up_band, add_up_vector
 from jaxsplines._kernels.fusion import materialise
 from jaxsplines._kernels.space import Space
 from jaxsplines._kernels.spans import find_span
-from jaxsplines._kernels.tuning import Tuned
+from jaxsplines._kernels.stretches import sum_over_stretches
 
-_POINTS_PER_CHUNK = Tuned(cpu=2**16, accelerator=2**24)
 _LANES = 4
 # Beyond these, matrix products with a dense B cost more than scattering the points.
 _MOST_DENSE_COLUMNS = 1024
@@ -156,7 +153,7 @@ class Design:
         # XLA vectorises across the lanes only if they fill whole registers.
         first, second = np.array(lanes + lanes[-1:] * (-len(lanes) % _LANES)).T
 
-        def chunk_sums(span: Array, u: Array, weights: Array, values: Array) -> Array:
+        def stretch_sums(span: Array, u: Array, weights: Array, values: Array) -> Array:
             u, weights, values = (a[..., None] for a in (u, weights, values))
             scale = values
             for power in np.unique(second[second >= 0]):
@@ -165,7 +162,7 @@ class Design:
                 )
             return self._scatter(span, scale * self._term(u, first))
 
-        return _sum_over_chunks(chunk_sums, self.span, self.u, weights, values).T
+        return sum_over_stretches(stretch_sums, self.span, self.u, weights, values).T
 
     def _sums_on_grid(self, pairs: list[tuple[int, int]], weights: Array, values: Array) -> Array:
         """`_sums` as matrix products, for series that share their points and knots."""
@@ -248,26 +245,3 @@ def mix(matrix: Array, other: Array) -> Array:
 def times(matrix: Array, vector: Array) -> Array:
     """`mix` for a vector."""
     return mix(matrix, vector[:, None])[:, 0]
-
-
-def _sum_over_chunks(function: Callable[..., Array], *points: Array) -> Array:
-    """Add up `function` over stretches of long series. Padding has zero weight."""
-    length = points[0].shape[1]
-    chunks = -(-length // _POINTS_PER_CHUNK())
-    if chunks <= 1:
-        return function(*points)
-
-    # Each chunk is one row, since XLA would copy the points to lay out an axis of one series.
-    def in_chunks(array: Array) -> Array:
-        array = pad_axis(array, 0, -length % chunks, axis=1).reshape(len(array), chunks, -1)
-        return array.swapaxes(0, 1).reshape(chunks, -1)
-
-    def of_chunk(*rows: Array) -> Array:
-        return function(*(row.reshape(-1, -(-length // chunks)) for row in rows))
-
-    def add_chunk(total: Array, rows: Any) -> tuple[Array, None]:
-        return total + jax.checkpoint(of_chunk)(*rows), None
-
-    stacked = [in_chunks(array) for array in points]
-    shape = jax.eval_shape(of_chunk, *(array[0] for array in stacked))
-    return lax.scan(add_chunk, jnp.zeros_like(shape), stacked)[0]

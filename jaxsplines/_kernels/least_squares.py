@@ -16,8 +16,9 @@ from jax.typing import DTypeLike
 
 from jaxsplines._kernels import banded
 from jaxsplines._kernels.arithmetic import einsum
+from jaxsplines._kernels.assembly import CompleteGrid, complete_grid, normal_equations
 from jaxsplines._kernels.bridge import bridge_penalty, bridge_strength
-from jaxsplines._kernels.design import Design, SharedDesign, make_design, suits_shared_design
+from jaxsplines._kernels.design import Design, SharedDesign, make_design
 from jaxsplines._kernels.screening import Points, screen
 from jaxsplines._kernels.space import Space
 from jaxsplines._kernels.status import Status, flag
@@ -62,23 +63,19 @@ def least_squares(space: Space, points: Points, breaks: Array, *, dtype: DTypeLi
     """Fit each series, to the accuracy that results stored in `dtype` call for."""
     limits = accuracy_limits(space, dtype)
     in_general = functools.partial(_solve_each, space, points, breaks, limits)
-    shared = len(points.x) == len(points.weights) == len(breaks) == 1
-    if shared and suits_shared_design(space, points.x.shape[1], points.series):
-        solution = lax.cond(*_complete_grid(space, points, breaks, limits), in_general)
-    else:
+    if (grid := complete_grid(space, points, breaks)) is None:
         solution = in_general()
+    else:
+        solution = lax.cond(*_by_one_product(space, points, breaks, grid, limits), in_general)
     return solution._replace(rank=solution.rank - space.idle(breaks).sum(axis=0))
 
 
-def _complete_grid(
-    space: Space, points: Points, breaks: Array, limits: _Limits
+def _by_one_product(
+    space: Space, points: Points, breaks: Array, grid: CompleteGrid, limits: _Limits
 ) -> tuple[Array, Callable[[], Solution]]:
     """Whether one matrix product can fit a whole tile on one grid, and how."""
-    grid = points._replace(y=jnp.zeros_like(points.x))
-    screening = screen(grid)
-    x, y, weights = grid.made_safe(screening.level, screening.failed, breaks)
-    design = SharedDesign(space, breaks, x)
-    factor = banded.factorise(design.normal_equations(weights, y)[0])
+    screening, design, weights, gram = grid
+    factor = banded.factorise(gram)
     pseudoinverse = banded.solve(factor, design.transpose)
     operator, heaviest = pseudoinverse * weights, weights.argmax()
 
@@ -105,8 +102,7 @@ def _solve_each(space: Space, points: Points, breaks: Array, limits: _Limits) ->
     series = max(points.series, len(breaks))
     screening = screen(points, series)
     failed = screening.failed
-    x, y, weights = points.made_safe(screening.level, failed, breaks)
-    gram, projected = make_design(space, breaks, x, series).normal_equations(weights, weights * y)
+    gram, projected, _ = normal_equations(space, points, breaks, screening)
     factor = banded.factorise(gram)
     unknowns = jnp.where(failed[None], 0, banded.solve(factor, projected))
 
