@@ -237,6 +237,8 @@ def test_many_series_on_one_grid_choose_as_they_do_alone(dtype, rng):
     assert_close(together.status, filtered.status)
     # Each search ends on a bracket that is 6e-4 wide in log(lam).
     assert_close(together.lam[1:], filtered.lam[1:], rtol=6e-4)
+    if criterion == "gcv":
+        assert_close(together.gcv[1:], filtered.gcv[1:], rtol=1e-8)
     assert np.isfinite(together.lam).sum() > 200 and (together.lam != filtered.lam).sum() > 20
 
 

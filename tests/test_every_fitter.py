@@ -132,8 +132,7 @@ def test_kernels_that_are_sized_for_an_accelerator_give_the_same_answers(monkeyp
         return [fit.edf for fit in fits] + [fit.fitted for fit in fits]
 
     expected = answers()
-    accelerator = tuning.Target.ACCELERATOR
-    monkeypatch.setattr(series_map, "tracing_for", lambda _: tuning.tracing_for(accelerator))
+    monkeypatch.setattr(series_map, "tracing_for", lambda cpu: tuning.tracing_for(cpu=False))
     # Another length, so that nothing comes from a cache.
     x, y = (np.pad(a, ((0, 0), (0, 1)), constant_values=np.nan) for a in (x, y))
     for actual, wanted in zip(answers(), expected, strict=True):

@@ -45,7 +45,8 @@ def summary_of(parameters, kind):
 
 
 def periodic(knots):
-    return js.PeriodicBasis(knots[:2], domain=(0.0, knots[2]))
+    # No point lies on a knot, where a quadratic's kink would spoil the differences.
+    return js.PeriodicBasis(knots[:2], 2, domain=(-0.01, knots[2]))
 
 
 def natural_with_points_outside(knots):

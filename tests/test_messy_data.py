@@ -10,7 +10,17 @@ import pytest
 
 import jaxsplines as js
 from jaxsplines import Status
-from tests.support import AT, INDEX, X, Y, assert_close, no_compilation
+from tests.support import (
+    AT,
+    INDEX,
+    X,
+    Y,
+    assert_close,
+    clamped,
+    dense_solve,
+    no_compilation,
+    scipy_design,
+)
 
 QUARTERS = np.array([0.25, 0.5, 0.75])
 BASIS = js.BSplineBasis(QUARTERS)
@@ -233,6 +243,23 @@ def test_x_narrowed_by_the_callers_jit_is_flagged():
     assert fit(20_000 + X).status & Status.COARSE_X
     assert fit(20_000.0 + INDEX).ok
     assert_close(fit(SECONDS)(ASKED), LSQ, DIGITS)
+
+
+def test_knots_too_crowded_for_float32_are_flagged_wherever_that_shows(rng):
+    width = np.geomspace(1e-1, 1e-6, 21)[:, None]
+    u = np.sort(rng.random((21, 200)))
+    x, y = 0.7 + width * u, np.sin(9 * u) + rng.normal(0, 0.1, u.shape)
+    x[:, 0], x[:, -1], basis = 0, 1, js.BSplineBasis(6, degree=1)
+    with pytest.warns(js.FitWarning, match="COARSE_X"):
+        fit = js.fit(x, y, basis)
+    designs = (
+        scipy_design(row, clamped(np.quantile(row, np.arange(1, 7) / 7), (0, 1), 1), 1) for row in x
+    )
+    exact = np.array(
+        [design @ dense_solve(design, row) for design, row in zip(designs, y, strict=True)]
+    )
+    error, ok = np.abs(fit.fitted - exact).max(axis=1) / y.std(axis=1), np.asarray(fit.ok)
+    assert error[ok].max() < 1e-4 and error[~ok].min() > 1e-5
 
 
 def test_a_fit_does_not_alias_its_input():

@@ -14,7 +14,8 @@ from jaxsplines._inputs.arrays import batch_shape, float_dtype, to_device, with_
 from jaxsplines._inputs.pytrees import pytree, static
 from jaxsplines._inputs.samples import as_samples
 from jaxsplines._kernels.design import tile_footprint
-from jaxsplines._kernels.screening import Points, equal_weights, flag_coarse_x
+from jaxsplines._kernels.rounding import flag_coarse_x, flag_steep_curve
+from jaxsplines._kernels.screening import Points, equal_weights
 from jaxsplines._kernels.series_map import map_series
 from jaxsplines._kernels.space import Space
 from jaxsplines._kernels.status import edf_unless_failed, merge
@@ -68,18 +69,27 @@ class Task:
         """The basis' breaks and flags."""
         return self.basis._breaks(self.data.y.dtype)
 
-    def coarse_x(self) -> Array:
-        """Flag the series whose x is too far from zero, for its range, to be float32."""
-        x, _, weights = self.data.points
-        if x.dtype != jnp.float32:
+    def coarse_x(self, coefficients: Array | None = None, link: bool = False) -> Array:
+        """Flag the series whose x is too coarse in float32, for its range or for its spline."""
+        points, space = self.data.points, self.space
+        if points.x.dtype != jnp.float32:
             return jnp.int32(0)
-        domain = jnp.asarray(self.basis._domain, x.dtype)
-        arrays = lax.stop_gradient((x, weights, self.rounded_from, domain))
-        return map_series(flag_coarse_x, *arrays, rank=self.data.rank, dtype=x.dtype)
 
-    def outcome(self, screening: Any, others: Array, edf: Array, coefficients: Array) -> Outcome:
+        def kernel(points: Points, origin: Array, breaks: Array, spline: Array | None) -> Array:
+            status = flag_coarse_x(points.x, points.weights, origin, breaks[:, :: space.spans])
+            if spline is None or space.degree == 0:
+                return status
+            return status | flag_steep_curve(space, points, origin, breaks, spline, link=link)
+
+        arrays = lax.stop_gradient((points, self.rounded_from, self.breaks()[0], coefficients))
+        return map_series(kernel, *arrays, rank=self.data.rank, dtype=jnp.float32)
+
+    def outcome(
+        self, screening: Any, others: Array, edf: Array, coefficients: Any, link: bool = False
+    ) -> Outcome:
         """Join the flags of the data, the basis and the solver; failed series have no edf."""
-        status = merge(screening.status, self.breaks()[1], others, self.coarse_x())
+        coarse = self.coarse_x(coefficients, link)
+        status = merge(screening.status, self.breaks()[1], others, coarse)
         return Outcome(status, edf_unless_failed(edf, status), screening.n_points, coefficients)
 
 

@@ -16,7 +16,8 @@ from jaxsplines._inputs.arrays import with_rank
 from jaxsplines._inputs.pytrees import pytree, replace
 from jaxsplines._kernels.exact import Curve, ExactSmoother, Grid, arrange, spectrum_of
 from jaxsplines._kernels.residuals import Sums, sums_of
-from jaxsplines._kernels.screening import Points, flag_crowded_x
+from jaxsplines._kernels.rounding import flag_crowded_x
+from jaxsplines._kernels.screening import Points
 from jaxsplines._kernels.series_map import map_series
 from jaxsplines._kernels.status import merge
 from jaxsplines._splines.natural import NaturalBasis
@@ -131,7 +132,9 @@ def _solve(task: Task, grid: Grid, lam: Lam, lam_status: Array) -> tuple[Outcome
     if data.x.dtype == jnp.float32:
         crowded = map_series(flag_crowded_x, grid.x, rank=data.rank, dtype=data.x.dtype)
         lam_status = merge(lam_status, crowded)
-    return task.outcome(screening, lam_status, edf, coefficients), Curve(grid.x, *terms)
+    # The task's basis holds only the domain, so these are not its coefficients.
+    outcome = task.outcome(screening, lam_status, edf, None)._replace(coefficients=coefficients)
+    return outcome, Curve(grid.x, *terms)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

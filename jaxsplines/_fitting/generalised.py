@@ -116,4 +116,5 @@ def _smooth(
     operands, tiling = tiled(space, task.data.points, task.basis)
     lam, lam_status = smoothness.settle(build, *operands, offset, **tiling)
     screening, of_solve, edf, coefficients = map_series(kernel, lam, *operands, offset, **tiling)
-    return task.outcome(screening, merge(lam_status, of_solve), edf, coefficients), lam
+    status = merge(lam_status, of_solve)
+    return task.outcome(screening, status, edf, coefficients, link=True), lam

@@ -27,7 +27,7 @@ from jaxsplines._kernels.cubic_interpolation import cubic_coefficients
 from jaxsplines._kernels.cycles import RaggedCycle
 from jaxsplines._kernels.least_squares import accuracy_limits
 from jaxsplines._kernels.nodes import Nodes, as_nodes, differ
-from jaxsplines._kernels.screening import flag_coarse_x, flag_crowded_x
+from jaxsplines._kernels.rounding import flag_coarse_x, flag_crowded_x
 from jaxsplines._kernels.series_map import map_series
 from jaxsplines._kernels.space import Space
 from jaxsplines._kernels.status import Status, flag, has

@@ -1,27 +1,24 @@
 """How many standard errors wide a band is."""
 
 import functools
-import math
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.scipy.special import erfc
+from jax import Array
 
 from jaxsplines._fitting.estimator import Posterior
 from jaxsplines._inputs.arrays import is_traced, one_of, with_rank
 from jaxsplines._kernels.arithmetic import divide_or_zero, safe_sqrt
 from jaxsplines._kernels.series_map import map_series
-from jaxsplines._kernels.student import critical_t
+from jaxsplines._kernels.student import critical_t, critical_z
 
 if TYPE_CHECKING:
     from jaxsplines._fitting.result import Fit
 
 # The quadrature of a band's length takes about this many nodes, and at least two a span.
 _NODES = 256
-_NEWTON_STEPS = 8
 
 
 def checked_kind(kind: Any, kinds: tuple[str, ...], level: Any, family: str) -> str:
@@ -50,23 +47,8 @@ def critical_value(
     freedom = jnp.where(freedom > 0, freedom, 1)
     length, pieces = tube or (jnp.zeros_like(freedom), jnp.ones_like(freedom))
     level = jnp.reshape(level, (1,) * edf.ndim)
-    kernel, others = (_critical_z, ()) if known_scale else (critical_t, (freedom,))
+    kernel, others = (critical_z, ()) if known_scale else (critical_t, (freedom,))
     return map_series(kernel, level, *others, length, pieces, rank=edf.ndim, dtype=edf.dtype)
-
-
-def _critical_z(level: Array, length: Array, pieces: Array) -> Array:
-    """`critical_t` on infinitely many degrees of freedom."""
-
-    def excess(c: Array) -> Array:
-        chance = pieces * erfc(c / math.sqrt(2)) + length / math.pi * jnp.exp(-(c**2) / 2)
-        return jnp.log(chance) - jnp.log1p(-level)
-
-    def newton_step(_: int, c: Array) -> Array:
-        value, slope = jax.jvp(excess, (c,), (jnp.ones_like(c),))
-        return c - value / slope
-
-    start = jnp.sqrt(2 * (jnp.log(pieces + length / math.pi) - jnp.log1p(-level)))
-    return lax.fori_loop(0, _NEWTON_STEPS, newton_step, start)
 
 
 @jax.jit

@@ -41,8 +41,8 @@ _CAUSES = {
     ),
     Status.KNOT_OUTSIDE: "a knot on or outside the ends of the domain, where it has no effect",
     Status.COARSE_X: (
-        "x that float32 has rounded too coarsely for its spacing; pass it as NumPy float64 "
-        "from outside jit, subtract an offset first, or turn x64 on"
+        "x that float32 has rounded too coarsely for its spacing or its knots; turn x64 on or, "
+        "if x is far from zero, pass it as NumPy float64 from outside jit"
     ),
 }
 

@@ -13,7 +13,6 @@ from jax import Array, lax
 from jaxsplines._kernels import banded
 from jaxsplines._kernels.arithmetic import divide_or_zero, largest_row, pad_axis
 from jaxsplines._kernels.cones import Cone
-from jaxsplines._kernels.fusion import fused_scan
 
 _LEAST_RELATIVE_PIVOT = 2.0**-52
 # Relative to the largest coordinate: a pull that is rounding, and a move that is no progress.
@@ -179,10 +178,10 @@ def _sweep(
         return [value, *later[:-1]], (value, free - limit)
 
     start = [[zero] * (width - i) for i in range(width)], [[zero] * width for _ in loads]
-    pivots, ratios, halfway = fused_scan(eliminate, start, (diagonals, mixes, bound, loads))[1]
+    pivots, ratios, halfway = lax.scan(eliminate, start, (diagonals, mixes, bound, loads))[1]
     multipliers = jnp.where(bound[:, None], -jnp.stack(mixes, axis=1), jnp.stack(ratios, axis=1))
     return banded.Factor(jnp.where(bound, jnp.inf, pivots), multipliers, zero), [
-        fused_scan(substitute, [zero] * width, (ratios, values, mixes, bound), reverse=True)[1]
+        lax.scan(substitute, [zero] * width, (ratios, values, mixes, bound), reverse=True)[1]
         for values in halfway
     ]
 

@@ -12,7 +12,6 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsplines._kernels.arithmetic import add_rows, largest_row, pad_axis
-from jaxsplines._kernels.fusion import fused_loop, fused_scan
 
 _LEAST_RELATIVE_PIVOT = 2.0**-52
 
@@ -98,7 +97,7 @@ def factorise(band: Array) -> Factor:
 
     extras = jnp.stack([jnp.sqrt(floor / _LEAST_RELATIVE_PIVOT), floor], axis=1)
     rows = pad_axis(jnp.concatenate([band, extras], axis=1), width, 0)
-    rows = fused_loop(0, size, eliminate, rows)[width:]
+    rows = lax.fori_loop(0, size, eliminate, rows)[width:]
     pivots = jnp.where(rows[:, 0] > floor, rows[:, 0], floor)
     multipliers = _ratio(rows[:, 1:-2], rows[:, :1], floor[:, None])
     return Factor(pivots, multipliers, largest_row(rows[:, -2] ** 2 / pivots))
@@ -123,9 +122,9 @@ def solve(factor: Factor, vector: Array, upper: Array | None = None) -> Array:
 
     series = max(vector.shape[-1], factor.pivots.shape[-1])
     start = jnp.zeros((factor.multipliers.shape[1], series), vector.dtype)
-    _, halfway = fused_scan(forward, start, (factor.multipliers, vector))
+    _, halfway = lax.scan(forward, start, (factor.multipliers, vector))
     rows = (factor.multipliers if upper is None else upper, halfway / factor.pivots)
-    return fused_scan(backward, start, rows, reverse=True)[1]
+    return lax.scan(backward, start, rows, reverse=True)[1]
 
 
 def inverse_band(factor: Factor) -> Array:
@@ -141,7 +140,7 @@ def inverse_band(factor: Factor) -> Array:
 
     _, width, series = factor.multipliers.shape
     start = jnp.zeros((width, width, series), factor.pivots.dtype)
-    return fused_scan(step, start, (factor.pivots, factor.multipliers), reverse=True)[1]
+    return lax.scan(step, start, (factor.pivots, factor.multipliers), reverse=True)[1]
 
 
 def trace_of_product(first: Array, second: Array) -> Array:

@@ -11,7 +11,6 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsplines._kernels.arithmetic import add_rows, divide_or_zero, lookup, pad_axis
-from jaxsplines._kernels.fusion import fused_scan
 from jaxsplines._kernels.spans import find_span
 
 
@@ -34,16 +33,14 @@ def differentiate(knot_vector: Array, coefficients: Array, degree: int) -> tuple
     return knot_vector[..., 1:-1], slopes
 
 
-def cox_de_boor(
-    window: Array, arguments: Array, slopes: int | Array = 0, *, keep_lower: bool = False
-) -> tuple[Array, Array]:
+def cox_de_boor(window: Array, arguments: Array, slopes: int | Array = 0) -> tuple[Array, Array]:
     """Run the recursion, with one of `(degree, ...)` `arguments` in place of x at each level.
 
     The last `slopes` levels are differentiated with respect to x. A loop over levels of one
     shape compiles as quickly for degree 15 as for 1; rows beyond a level's degree are zero.
 
     Returns:
-        The `(degree + 1, ...)` B-splines; and if asked, those of all lower degrees, lowest first.
+        The `(degree + 1, ...)` B-splines, and those of all lower degrees, lowest first.
     """
     degree = len(window) // 2
     right = pad_axis(window[degree:], 0, 1)
@@ -57,15 +54,13 @@ def cox_de_boor(
             jnp.where(is_slope, level.astype(x.dtype), x[None] - left), right - left
         )
         falling = jnp.where(is_slope, 0, 1) - rising
-        return values * falling + pad_axis(
-            values * rising, 1, -1
-        ), values if keep_lower else values[:0]
+        return values * falling + pad_axis(values * rising, 1, -1), values
 
     ones = jnp.ones_like(window.sum(axis=0) + arguments.sum(axis=0))
     start = pad_axis(ones[None], 0, degree)
     if degree == 0:
         return start, start[:0, None]
-    return fused_scan(raise_degree, start, (jnp.arange(1, degree + 1, dtype=jnp.int32), arguments))
+    return lax.scan(raise_degree, start, (jnp.arange(1, degree + 1, dtype=jnp.int32), arguments))
 
 
 def local_values(
@@ -113,9 +108,7 @@ def taylor_coefficients(window: Array, coefficients: Array, centre: Array, step:
     constant in the spline does not cost them any digits.
     """
     degree = len(window) // 2
-    highest, lower = cox_de_boor(
-        window, jnp.broadcast_to(centre, (degree, *centre.shape)), keep_lower=True
-    )
+    highest, lower = cox_de_boor(window, jnp.broadcast_to(centre, (degree, *centre.shape)))
     right = pad_axis(window[degree:], 0, 1)
 
     def differentiate(coefficients: Array, level: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -136,7 +129,7 @@ def taylor_coefficients(window: Array, coefficients: Array, centre: Array, step:
         return value[None]
     start = coefficients + jnp.zeros_like(highest)
     levels = (jnp.arange(1, degree + 1, dtype=jnp.int32), lower[::-1])
-    return jnp.concatenate([value[None], fused_scan(differentiate, start, levels)[1]])
+    return jnp.concatenate([value[None], lax.scan(differentiate, start, levels)[1]])
 
 
 def refined_coefficients(

@@ -12,7 +12,6 @@ from jaxsplines._kernels import banded
 from jaxsplines._kernels.arithmetic import divide_or_zero, lookup, pad_axis
 from jaxsplines._kernels.bspline import local_values
 from jaxsplines._kernels.cycles import RaggedCycle, alternating
-from jaxsplines._kernels.fusion import fused_scan
 from jaxsplines._kernels.nodes import Nodes
 
 
@@ -100,5 +99,5 @@ def _factorise(band: Array) -> tuple[banded.Factor, Array]:
         return taken[1:, 1:] + down[:, None] * upper[None], (pivot, lower, upper)
 
     start = jnp.zeros((width, width, band.shape[-1]), band.dtype)
-    pivots, lower, upper = fused_scan(eliminate, start, band)[1]
+    pivots, lower, upper = lax.scan(eliminate, start, band)[1]
     return banded.Factor(jnp.where(pivots == 0, 1, pivots), lower, jnp.ones_like(pivots[0])), upper

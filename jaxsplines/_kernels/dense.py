@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsplines._kernels.arithmetic import divide_or_zero, einsum
-from jaxsplines._kernels.fusion import fused_loop
 
 _LEAST_RELATIVE_PIVOT = 1e-15
 
@@ -80,7 +79,7 @@ def eliminate(
         rows = jnp.where((index > j)[..., None] & (index == j)[:, None], 0, rows)
         return rows - ratios[..., None] * jnp.where(index == j, 1, row)[:, None]
 
-    rows = fused_loop(0, index.size, clear_column, matrix)
+    rows = lax.fori_loop(0, index.size, clear_column, matrix)
     operations = jnp.tril(rows, -1) + jnp.eye(index.size, dtype=matrix.dtype)[None]
     return Elimination(rule(diagonal(rows), least), operations)
 

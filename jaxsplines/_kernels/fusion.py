@@ -1,16 +1,12 @@
-"""Tell XLA's CPU backend where one kernel should end and the next begin."""
+"""Tell XLA's CPU backend where a kernel should end."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-
-from jaxsplines._kernels.tuning import Target, current_target
 
 T = TypeVar("T")
 
@@ -35,18 +31,3 @@ mlir.register_lowering(_materialise_p, lambda _, array: [array])
 mlir.register_lowering(_materialise_p, mlir.lower_fun(_through_call, False), platform="cpu")
 batching.defvectorized(_materialise_p)
 ad.deflinear2(_materialise_p, lambda cotangent, _: [materialise(cotangent)])
-
-
-def _as_one_kernel(loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A loop of small steps, which may hold no scatter, sort or LAPACK call.
-
-    JAX 0.10 must be asked to compile it whole, or it dispatches every operation of every step.
-    """
-    run = functools.partial(loop, *args, **kwargs)
-    if jax.__version_info__ >= (0, 11) or current_target() is not Target.ONE_CPU:
-        return run()
-    return set_xla_metadata(jax.jit(run)(), xla_cpu_small_call="true", inlineable="false")
-
-
-fused_scan = functools.partial(_as_one_kernel, lax.scan)
-fused_loop = functools.partial(_as_one_kernel, lax.fori_loop)

@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxsplines._kernels.arithmetic import add_rows, divide_or_zero, pad_axis
 from jaxsplines._kernels.criteria import Evidence
-from jaxsplines._kernels.fusion import fused_scan
 from jaxsplines._kernels.tuning import Tuned
 
 # Longer series are cut into about sqrt(n) blocks, which are filtered side by side.
@@ -147,7 +146,7 @@ def _from_one_side(steps: Steps, noise: Array) -> Information:
 
 def _scan(step: Callable[[Any, Any], Any], start: Any, items: Any) -> Any:
     """In a gradient, repeating a step costs less than storing what it computed."""
-    return fused_scan(jax.checkpoint(step, prevent_cse=False), start, items)
+    return lax.scan(jax.checkpoint(step, prevent_cse=False), start, items)
 
 
 def _lanes(steps: Steps, noise: Array) -> Array:

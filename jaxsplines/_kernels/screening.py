@@ -6,11 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsplines._kernels.arithmetic import divide_or_zero, greater, lesser, reduce_together
-from jaxsplines._kernels.placement import data_range
 from jaxsplines._kernels.status import Status, flag, has
-
-# A curve's slope is around 10 std(y) per range of x, and fits promise 1e-4 std(y).
-_LARGEST_ROUNDING = 1e-5
 
 
 class Points(NamedTuple):
@@ -86,37 +82,3 @@ def screen(points: Points, series: int = 1) -> Screening:
     level = divide_or_zero(jnp.where(infinite, 0, total), total_weight)
     fields = count, total_weight, level, status
     return Screening(*(jnp.broadcast_to(a, max(series, points.series)) for a in fields))
-
-
-def flag_coarse_x(x: Array, weights: Array, origin: Array, domain: Array) -> Array:
-    """Flag x whose rounding to float32, when it was `x + origin`, shows in the fit."""
-    ends = data_range(x, weights)
-    extent = jnp.minimum(ends[:, 1] - ends[:, 0], domain[:, 1] - domain[:, 0])
-    largest = jnp.maximum(jnp.abs(ends), jnp.abs(ends + origin[:, None])).max(axis=1)
-    spacing = jnp.spacing(largest.astype(jnp.float32)).astype(x.dtype)
-    suspect = (spacing / 2 > _LARGEST_ROUNDING * extent) & (extent > 0)
-
-    def was_rounded() -> Array:
-        # Values on a much coarser grid than float32's, such as years, are exact.
-        steps = x / (8 * spacing[:, None])
-        return suspect & ((steps % 1 > 0) & (weights > 0)).any(axis=1)
-
-    return flag(lax.cond(suspect.any(), was_rounded, lambda: suspect), Status.COARSE_X)
-
-
-def flag_crowded_x(x: Array) -> Array:
-    """Flag sorted x that comes in bursts too tight, for their distance, to be float32.
-
-    A curve with a knot at each x can follow a burst, so the range of x is no guide.
-    """
-    x = lax.stop_gradient(x)
-    gaps, spacing = jnp.diff(x), jnp.abs(x[:, 1:]) * jnp.finfo(jnp.float32).eps
-    count = (gaps > 0).sum(axis=1, keepdims=True)
-    crowded = (gaps > 0) & (spacing / 4 > _LARGEST_ROUNDING * count * gaps)
-
-    def was_rounded() -> Array:
-        last_bits = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32) & 7
-        return suspect & (last_bits > 0).any(axis=1)
-
-    suspect = 4 * crowded.sum(axis=1) > count[:, 0]
-    return flag(lax.cond(suspect.any(), was_rounded, lambda: suspect), Status.COARSE_X)

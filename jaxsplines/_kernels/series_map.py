@@ -24,7 +24,7 @@ from jax.typing import DTypeLike
 
 from jaxsplines._kernels.compiled_code import make_room_to_compile
 from jaxsplines._kernels.sharding import on_each_shard
-from jaxsplines._kernels.tuning import Target, Tuned, current_target, tracing_for
+from jaxsplines._kernels.tuning import Tuned, tracing_for
 
 # Elements of the largest operand in one tile. A GPU is tiled only to bound memory.
 TILE = Tuned(cpu=2**16, accelerator=2**26)
@@ -142,7 +142,7 @@ class _Map:
             )
             for a in operands
         )
-        key = tiles, current_target()
+        key = tiles, TILE()
         if key not in self._traces:
             with jax.enable_x64(True), jax.disable_jit(False):
                 self._traces[key] = jax.make_jaxpr(self.kernel)(*tiles)
@@ -183,8 +183,7 @@ class _Map:
 
 def _abstract_eval(*operands: Any, call: _Map) -> list[Any]:
     batch = call.batch_shape(operands)
-    with tracing_for(Target.ONE_CPU):
-        parts = call.trace(operands, call.tile_length(math.prod(batch))).out_avals
+    parts = call.trace(operands, call.tile_length(math.prod(batch))).out_avals
     like = operands[0]
     sharding = like.sharding.update(spec=jax.sharding.PartitionSpec())
     return [
@@ -195,10 +194,7 @@ def _abstract_eval(*operands: Any, call: _Map) -> list[Any]:
 def _lower(context: Any, *operands: Any, call: _Map, cpu: bool) -> Any:
     # Types have been checked by now, so the kernel need not track what varies by device.
     plain = [jax.core.ShapedArray(a.shape, a.dtype) for a in context.avals_in]
-    # Inside `shard_map` there is no count of devices, and each runs the kernel by itself.
-    alone = getattr(context.module_context.axis_context, "num_devices", 1) == 1
-    target = (Target.ONE_CPU if alone else Target.CPUS) if cpu else Target.ACCELERATOR
-    with jax.enable_x64(True), tracing_for(target):
+    with jax.enable_x64(True), tracing_for(cpu=cpu):
         # A new function each time, or JAX would reuse the other device's trace.
         return mlir.lower_fun(lambda *arrays: call.run(*arrays))(
             context.replace(avals_in=plain), *operands

@@ -1,11 +1,12 @@
 """Critical values of Student's t, at one point or along a whole curve."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.special import betainc, gammaln
+from jax.scipy.special import betainc, erfc, gammaln
 
 _NEWTON_STEPS = 8
 
@@ -19,20 +20,34 @@ def critical_t(level: Array, freedom: Array, length: Array, pieces: Array) -> Ar
     of no length gives the ordinary two-sided quantile.
     """
 
-    def excess(log_c: Array, freedom: Array) -> Array:
+    def excess(log_c: Array) -> Array:
         """The logarithm of that chance, over the chance allowed. It is concave in log c."""
         ratio = jnp.exp(2 * log_c) / freedom
         along = length / math.pi * jnp.exp(-freedom / 2 * jnp.log1p(ratio))
         return jnp.log(pieces * _two_tails(freedom, ratio) + along) - jnp.log1p(-level)
 
-    def newton_step(_: int, log_c: Array) -> Array:
-        value, slope = jax.jvp(lambda a: excess(a, freedom), (log_c,), (jnp.ones_like(log_c),))
-        return log_c - value / slope
-
     # The second term's factor bounds the tails too, which gives a start above the root.
     exponent = 2 / freedom * (jnp.log(pieces + length / math.pi) - jnp.log1p(-level))
     start = jnp.log(freedom * jnp.expm1(exponent)) / 2
-    return jnp.exp(lax.fori_loop(0, _NEWTON_STEPS, newton_step, start))
+    return jnp.exp(_root(excess, start))
+
+
+def critical_z(level: Array, length: Array, pieces: Array) -> Array:
+    """`critical_t` on infinitely many degrees of freedom."""
+
+    def excess(c: Array) -> Array:
+        chance = pieces * erfc(c / math.sqrt(2)) + length / math.pi * jnp.exp(-(c**2) / 2)
+        return jnp.log(chance) - jnp.log1p(-level)
+
+    return _root(excess, jnp.sqrt(2 * (jnp.log(pieces + length / math.pi) - jnp.log1p(-level))))
+
+
+def _root(function: Callable[[Array], Array], start: Array) -> Array:
+    def newton_step(_: int, at: Array) -> Array:
+        value, slope = jax.jvp(function, (at,), (jnp.ones_like(at),))
+        return at - value / slope
+
+    return lax.fori_loop(0, _NEWTON_STEPS, newton_step, start)
 
 
 @jax.custom_jvp

@@ -6,22 +6,10 @@ for every step of a loop. `map_series` traces a kernel anew for each, so a size 
 
 import contextlib
 import contextvars
-import enum
 from collections.abc import Iterator
 from typing import NamedTuple
 
-
-class Target(enum.Enum):
-    """Where a kernel will run."""
-
-    ONE_CPU = enum.auto()
-    CPUS = enum.auto()
-    """The compiler may split its arrays over several devices."""
-    ACCELERATOR = enum.auto()
-
-
-_TARGET = contextvars.ContextVar("target", default=Target.CPUS)
-current_target = _TARGET.get
+_ON_CPU = contextvars.ContextVar("on_cpu", default=True)
 
 
 class Tuned(NamedTuple):
@@ -31,14 +19,14 @@ class Tuned(NamedTuple):
     accelerator: int
 
     def __call__(self) -> int:
-        return self.accelerator if current_target() is Target.ACCELERATOR else self.cpu
+        return self.cpu if _ON_CPU.get() else self.accelerator
 
 
 @contextlib.contextmanager
-def tracing_for(target: Target) -> Iterator[None]:
-    """Say where the kernels traced within will run."""
-    token = _TARGET.set(target)
+def tracing_for(*, cpu: bool) -> Iterator[None]:
+    """Say which kind of device the kernels traced within will run on."""
+    token = _ON_CPU.set(cpu)
     try:
         yield
     finally:
-        _TARGET.reset(token)
+        _ON_CPU.reset(token)

@@ -170,14 +170,15 @@ def solve_additive(
     choice = _choose(structure, operands) if chosen else None
     screening, solution, found = _map(kernel, structure, operands, choice)
 
+    ends = np.cumsum([1, *(basis._space.bspline_count for basis in operands.bases)])
+    splines = jnp.split(solution.coefficients, ends[:-1], axis=-1)[1:]
     of_bases = of_lams = jnp.int32(0)
     others, lams = solution.status, list(operands.lams)
     for j, (x, basis) in enumerate(zip(rows.columns, operands.bases, strict=True)):
         of_bases |= basis._breaks(x.dtype)[1]
         if not structure.factors[j]:
-            others |= Task(
-                Data(x, rows.y, operands.counted), basis, rounded_from[j], True
-            ).coarse_x()
+            task = Task(Data(x, rows.y, operands.counted), basis, rounded_from[j], True)
+            others |= task.coarse_x(splines[j], link=structure.family != "gaussian")
         if j in chosen:
             lams[j] = Lam(*(part[..., chosen.index(j)] for part in found))
         elif (lam := lams[j]) is not None:
