@@ -79,10 +79,14 @@ class RaggedCycle(Space):
         index = np.arange(self.bspline_count, dtype=np.int32)[(None,) * (breaks.ndim - 1)]
         return lookup(unknowns, alternating(jnp.asarray(index), spans_in_use(breaks)))
 
+    def curve(self, coefficients: Array, breaks: Array) -> tuple[Array, Array]:
+        return self.unrolled.knot_vector(breaks), self.unwrap(coefficients, breaks)
+
     def spline_coefficients(self, unknowns: Array, breaks: Array) -> Array:
         """Map them to coefficients on `knot_vector`, whose domain is exactly one period."""
-        unrolled = self.unrolled.knot_vector(breaks), self.unwrap(unknowns, breaks)
-        return refined_coefficients(*unrolled, self.degree, self.knot_vector(breaks))
+        return refined_coefficients(
+            *self.curve(unknowns, breaks), self.degree, self.knot_vector(breaks)
+        )
 
     def local_values(self, breaks: Array, x: Array, derivative: int) -> tuple[Array, Array]:
         """The basis functions that act at each x, and their values: `(degree + 1, ..., m)`."""

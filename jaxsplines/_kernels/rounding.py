@@ -48,7 +48,7 @@ def flag_steep_curve(
     Args:
         link: Whether it is on a family's link scale, where 1 stands in for the spread of y.
     """
-    knots = space.knot_vector(breaks)
+    knots, coefficients = space.curve(coefficients, breaks)
     left, right = knots[:, 1 : -space.degree - 1], knots[:, space.degree + 1 : -1]
     error = jnp.maximum(_rounding(left, origin), _rounding(right, origin))
     # The share of the step between two coefficients by which rounding can move the curve.

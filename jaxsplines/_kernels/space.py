@@ -84,6 +84,10 @@ class Space:
         trailing = per_knot * (knots == breaks[:, -1:]).sum(axis=1)
         return (index < leading[None]) | (index >= self.size - trailing[None])
 
+    def curve(self, coefficients: Array, breaks: Array) -> tuple[Array, Array]:
+        """A knot vector and B-spline coefficients for a fit's `(..., k)` coefficients."""
+        return self.knot_vector(breaks), coefficients
+
     def polygon_gaps(self, breaks: Array) -> Array:
         """`(bspline_count - 1, series)`: `degree` times the distances between control points."""
         knots = self.knot_vector(breaks).T
