@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -12,17 +13,20 @@ from jax.typing import ArrayLike
 einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
+@jax.jit
 def divide_or_zero(numerator: ArrayLike, denominator: Array) -> Array:
     """The quotient, or 0 where the denominator is 0; its gradient is finite too."""
     nonzero = denominator != 0
     return jnp.where(nonzero, numerator / jnp.where(nonzero, denominator, 1), 0)
 
 
+@jax.jit
 def safe_sqrt(value: Array) -> Array:
     """The square root, or 0 at and below 0; its gradient is finite too."""
     return jnp.where(value > 0, jnp.sqrt(jnp.where(value > 0, value, 1)), 0)
 
 
+@jax.jit
 def typical_log(values: Array) -> Array:
     """Roughly, the mean logarithm of the positive values along the first axis; no gradient.
 

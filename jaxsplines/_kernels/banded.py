@@ -7,6 +7,7 @@ sizes, and two of them in one program can deadlock on a machine with few cores.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -59,6 +60,7 @@ def add(first: Array, second: Array) -> Array:
     return widen(first, width) + widen(second, width)
 
 
+@jax.jit
 def multiply(band: Array, vector: Array) -> Array:
     """`A @ vector`."""
     product = band[:, 0] * vector
@@ -73,6 +75,7 @@ def _advance(window: Array) -> Array:
     return pad_axis(window[1:], 0, 1)
 
 
+@jax.jit
 def factorise(band: Array) -> Factor:
     """Factor a positive semidefinite band. If it is singular, `condition` says so."""
     band = widen(band, 1)
@@ -107,6 +110,7 @@ def _ratio(entry: Array, pivot: Array, floor: Array) -> Array:
     return entry * jnp.where(pivot > floor, 1 / jnp.where(pivot > floor, pivot, 1), 0)
 
 
+@jax.jit
 def solve(factor: Factor, vector: Array, upper: Array | None = None) -> Array:
     """`A^-1 @ vector`. If A is `L D U` and not symmetric, `upper` holds the multipliers of U'."""
 
@@ -127,6 +131,7 @@ def solve(factor: Factor, vector: Array, upper: Array | None = None) -> Array:
     return lax.scan(backward, start, rows, reverse=True)[1]
 
 
+@jax.jit
 def inverse_band(factor: Factor) -> Array:
     """The entries of `A^-1` that lie within A's band, by Takahashi's recursion."""
 
@@ -143,6 +148,7 @@ def inverse_band(factor: Factor) -> Array:
     return lax.scan(step, start, (factor.pivots, factor.multipliers), reverse=True)[1]
 
 
+@jax.jit
 def trace_of_product(first: Array, second: Array) -> Array:
     """`trace(A @ B)` for each series, where one of the two is zero outside its band."""
     shared = min(first.shape[1], second.shape[1])

@@ -6,6 +6,7 @@ the span is `[window[degree - 1], window[degree])`. All other axes are elementwi
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -82,6 +83,7 @@ def local_values(
     return columns, cox_de_boor(window, jnp.broadcast_to(x, (degree, *x.shape)), derivative)[0]
 
 
+@jax.jit
 def bezier_extraction(window: Array, frame: Array | None = None) -> Array:
     """The B-splines of a span in terms of `u**j * (1 - u)**(degree - j)`.
 
@@ -101,6 +103,7 @@ def bezier_extraction(window: Array, frame: Array | None = None) -> Array:
     return cox_de_boor(window[:, None], ends)[0] * binomials[None]
 
 
+@jax.jit
 def taylor_coefficients(window: Array, coefficients: Array, centre: Array, step: Array) -> Array:
     """A span's polynomial in powers of `(x - centre) / step`, lowest first.
 

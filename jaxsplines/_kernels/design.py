@@ -236,12 +236,14 @@ def pin_idle(space: Space, breaks: Array, gram: Array) -> Array:
     return gram + pad_axis(jnp.where(space.idle(breaks)[:, None], scale, 0), 0, space.width, axis=1)
 
 
+@jax.jit
 def mix(matrix: Array, other: Array) -> Array:
     """A matrix product over the first two axes, elementwise over the rest."""
     products = (matrix[:, j, None] * other[None, j] for j in range(len(other)))
     return functools.reduce(jnp.add, products)
 
 
+@jax.jit
 def times(matrix: Array, vector: Array) -> Array:
     """`mix` for a vector."""
     return mix(matrix, vector[:, None])[:, 0]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -15,6 +16,7 @@ def _usable(x: Array, weights: Array) -> Array:
     return jnp.isfinite(x) & (weights > 0)
 
 
+@jax.jit
 def data_range(x: Array, weights: Array) -> Array:
     """`(series, 2)`: the least and greatest usable x, or NaN where there is none."""
     usable = _usable(x, weights)
@@ -81,6 +83,7 @@ def _quantiles(ordered: Array, steps: Any, parts: Any) -> Array:
     return left + (right - left) * excess.astype(ordered.dtype) / parts
 
 
+@jax.jit
 def make_breaks(knots: Array, domain: Array) -> tuple[Array, Array]:
     """The domain's ends with the sorted knots between them, and a `Status` per series.
 
