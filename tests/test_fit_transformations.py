@@ -87,6 +87,7 @@ def test_a_fit_is_linear_in_y_across_a_gap_and_on_a_shared_grid(x64, rng):
     curves = jax.jit(lambda y: js.fit(X, y, UNIFORM)(X))
     tangent = jax.jvp(curves, (y,), (change,))[1]
     assert_close(tangent, curves(change + 0 * y), atol=1e-3)
+    assert_close(jax.jvp(curves, (change + Y[None],), (change,))[1], curves(change), atol=1e-9)
 
 
 @pytest.mark.parametrize("shared", [True, False])

@@ -1,22 +1,44 @@
 """What univariate and additive fits have in common."""
 
-from typing import Any, Self
+import abc
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsplines._fitting import response, statistics
 from jaxsplines._inputs.arrays import is_traced
 from jaxsplines._inputs.pytrees import select_series
+from jaxsplines._kernels.screening import Points
 from jaxsplines._kernels.status import Status, has
 
 
-class BaseFit:
-    """The flags and scalar statistics of a batch of fits, and indexing it."""
+class AtData(NamedTuple):
+    """A fit at its own points. A Gaussian fit's y has had the offset taken off."""
+
+    points: Points
+    curve: Array
+    offset: Array | None
+
+    @property
+    def link(self) -> Array:
+        return response.shifted(self.curve, self.offset)
+
+
+class BaseFit(abc.ABC):
+    """The flags, statistics and residuals of a batch of fits, and indexing it."""
 
     status: Array
     edf: Array
+    family: Any
+    leverage: Any
     _statistics: Any
+    _kept_loocv: Any
+
+    @abc.abstractmethod
+    def _at_data(self, purpose: str) -> AtData:
+        """Raises for a compact fit, which has no data for that `purpose`."""
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -73,6 +95,34 @@ class BaseFit:
     def r_squared(self) -> Array:
         """The share of y's weighted variance that the curve explains; 1 for constant y."""
         return self._statistics.r_squared
+
+    @property
+    def fitted(self) -> Array:
+        """The mean of y at the data, `(..., n)`, with its offset; gaps in y are filled."""
+        return response.expected(self.family, self._at_data("fitted values").link)
+
+    @property
+    def residuals(self) -> Array:
+        """`y - fitted`, unweighted; NaN where a value is missing."""
+        data = self._at_data("residuals")
+        gaussian = self.family == "gaussian"
+        fitted = data.curve if gaussian else response.expected(self.family, data.link)
+        return statistics.difference(data.points.y, fitted)
+
+    @property
+    def loocv(self) -> Array:
+        """The leave-one-out error, `mean(w * (r / (1 - leverage))**2)`, with any lam held fixed.
+
+        It is infinite if some point alone determines a part of the curve. For the binomial
+        and Poisson families it is the mean deviance, one Newton step from leaving each point out.
+        """
+        if self._kept_loocv is not None:
+            return self._kept_loocv
+        data = self._at_data("loocv")
+        if self.family != "gaussian":
+            return response.left_out_deviance(self.family, data.points, data.link, self.leverage)
+        residuals = statistics.difference(data.points.y, data.curve)
+        return statistics.leave_one_out_error(data.points, residuals, self.leverage)
 
     def __getitem__(self, index: Any) -> Self:
         return select_series(self, self.batch_shape, index)

@@ -59,7 +59,7 @@ class FamilyEstimator(Estimator):
 
     def _working(self, fit: Fit) -> Fit:
         points = fit._points
-        weights = working_weights(self.family, points, fit._link)
+        weights = working_weights(self.family, points, fit._at_data("weights").link)
         return replace(fit, _data=Data(points.x, points.y, weights))
 
 

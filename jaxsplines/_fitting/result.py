@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxsplines._fitting import response, statistics
-from jaxsplines._fitting.base_fit import BaseFit
+from jaxsplines._fitting.base_fit import AtData, BaseFit
 from jaxsplines._fitting.data import Data, Outcome, Task
 from jaxsplines._fitting.estimator import Estimator, Posterior
 from jaxsplines._fitting.intervals import checked_kind, critical_value, tube_of
@@ -124,19 +124,6 @@ class Fit(BaseFit):
         return self._curve._own_coefficients()
 
     @property
-    def fitted(self) -> Array:
-        """The curve at the data's x, `(..., n)`, in the caller's order, gaps in y included."""
-        self._require_data("fitted values")
-        return response.expected(self.family, self._link)
-
-    @property
-    def residuals(self) -> Array:
-        """`y - fitted`, unweighted; NaN where x or y is missing."""
-        data = self._require_data("residuals")
-        fitted = self._at(data.x) if self.family == "gaussian" else self.fitted
-        return statistics.difference(data.y, fitted)
-
-    @property
     def lam(self) -> Any:
         """The weight of the penalty, in x's own units; 0 for least squares."""
         return self._estimator.lam(self)
@@ -151,19 +138,6 @@ class Fit(BaseFit):
         """The diagonal of the hat matrix, `(..., n)`; 0 at absent points."""
         self._require_data("leverages")
         return self._leverage(self._posterior)
-
-    @property
-    def loocv(self) -> Array:
-        """The leave-one-out error, `mean(w * (r / (1 - leverage))**2)`.
-
-        It is infinite if some point alone determines a part of the curve. For the binomial
-        and Poisson families it is the mean deviance, one Newton step from leaving each point out.
-        """
-        if self._kept is not None:
-            return self._kept.loocv
-        if self.family != "gaussian":
-            return response.left_out_deviance(self.family, self._points, self._link, self.leverage)
-        return statistics.leave_one_out_error(self._points, self.residuals, self.leverage)
 
     @property
     def knot_standard_errors(self) -> Array:
@@ -228,8 +202,12 @@ class Fit(BaseFit):
         return replace(self, _data=None, _kept=None, _offset=None)
 
     @property
-    def _link(self) -> Array:
-        return response.shifted(self._at(self._require_data("points").x), self._offset)
+    def _kept_loocv(self) -> Array | None:
+        return None if self._kept is None else self._kept.loocv
+
+    def _at_data(self, purpose: str) -> AtData:
+        data = self._require_data(purpose)
+        return AtData(data.points, self._at(data.x), self._offset)
 
     def _query(self, x: Any) -> tuple[Array, bool]:
         points, dtype, scalar = as_query(x, self.batch_shape, self._coefficients)

@@ -4,6 +4,7 @@ Moving a knot only changes the polynomial that each span holds. So its effect fo
 spans' moments, and a gradient with respect to the knots needs no further pass over the points.
 """
 
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -12,7 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsplines._kernels import banded
-from jaxsplines._kernels.arithmetic import add_rows
+from jaxsplines._kernels.arithmetic import add_rows, einsum
+from jaxsplines._kernels.assembly import complete_grid
 from jaxsplines._kernels.bridge import bridge_penalty, bridge_strength
 from jaxsplines._kernels.design import Design, make_design, times
 from jaxsplines._kernels.fusion import materialise
@@ -35,6 +37,31 @@ def solution_tangent(
     break_changes: Array | None,
 ) -> Array:
     """The change in the coefficients. Changes that are zero may be None."""
+    arguments = space, points, breaks, solution, point_changes, break_changes
+    in_general = functools.partial(_by_normal_equations, *arguments)
+    only_y = all(a is None for a in (point_changes.x, point_changes.weights, break_changes))
+    grid = complete_grid(space, points, breaks) if only_y else None
+    if grid is None or point_changes.y is None:
+        return in_general()
+
+    def by_one_product() -> Array:
+        operator = banded.solve(banded.factorise(grid.gram), grid.design.transpose) * grid.weights
+        changes = jnp.where(grid.weights > 0, point_changes.y, jnp.zeros_like(points.y))
+        unknowns = einsum("sn,pn->sp", materialise(changes), operator)
+        return space.bspline_coefficients(unknowns.T, breaks).T
+
+    complete = (solution.n_points == grid.screening.n_points) & (solution.status == 0)
+    return lax.cond((complete & ~solution.bridged).all(), by_one_product, in_general)
+
+
+def _by_normal_equations(
+    space: Space,
+    points: Points,
+    breaks: Array,
+    solution: Solution,
+    point_changes: Points,
+    break_changes: Array | None,
+) -> Array:
     failed = has(solution.status, Status.FAILED)
     level, unknowns = space.centred(solution.coefficients)
     x, y, weights = points.made_safe(level, failed, breaks)

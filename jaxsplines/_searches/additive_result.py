@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxsplines._fitting import response, statistics
-from jaxsplines._fitting.base_fit import BaseFit
+from jaxsplines._fitting.base_fit import AtData, BaseFit
 from jaxsplines._fitting.intervals import checked_kind, critical_value
 from jaxsplines._fitting.lam import Lam
 from jaxsplines._inputs.arrays import AnyArray, is_traced, whole_number, with_rank
@@ -111,35 +111,15 @@ class AdditiveFit(BaseFit):
         bases = without_shared_axes(self._bases, self.batch_shape)
         return _design(bases, self._query(table, bases))
 
-    @property
-    def fitted(self) -> Array:
-        """The mean of y at the data's rows, `(..., n)`, with their offset."""
-        return response.expected(self.family, self._link("fitted values"))
-
-    @property
-    def residuals(self) -> Array:
-        """`y - fitted`, unweighted; NaN where a value is missing."""
-        rows = self._require_rows("residuals")
-        fitted = self._values(rows.columns) if self.family == "gaussian" else self.fitted
-        return statistics.difference(rows.y, fitted)
-
     @remembered
     def leverage(self) -> Array:
         """The diagonal of the hat matrix, `(..., n)`; 0 at the rows that were left out."""
         rows = self._require_rows("leverages")
-        weights = response.working_weights(self.family, rows.points, self._link("leverages"))
+        weights = response.working_weights(
+            self.family, rows.points, self._at_data("leverages").link
+        )
         variance = _variance(self._bases, rows.columns, self._spread)
         return statistics.leverage(weights, variance, self.status)
-
-    @property
-    def loocv(self) -> Array:
-        """The leave-one-out error at fixed lams, as `Fit.loocv` defines it."""
-        if self._kept_loocv is not None:
-            return self._kept_loocv
-        points = self._require_rows("loocv").points
-        if self.family == "gaussian":
-            return statistics.leave_one_out_error(points, self.residuals, self.leverage)
-        return response.left_out_deviance(self.family, points, self._link("loocv"), self.leverage)
 
     def standard_error(self, table: Any) -> Array:
         """The standard error of `link(table)`."""
@@ -191,9 +171,9 @@ class AdditiveFit(BaseFit):
             )
         return self._rows
 
-    def _link(self, purpose: str) -> Array:
+    def _at_data(self, purpose: str) -> AtData:
         rows = self._require_rows(purpose)
-        return response.shifted(self._values(rows.columns), rows.offset)
+        return AtData(rows.points, self._values(rows.columns), rows.offset)
 
     def _values(self, columns: Sequence[AnyArray]) -> Array:
         return _values(self._bases, columns, self._coefficients, self._failed)
