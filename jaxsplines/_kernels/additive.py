@@ -60,6 +60,8 @@ class DenseModel(Model):
         return dense.multiply(self.design, unknowns).T
 
     def project(self, values: Array) -> Array:
+        if len(self.design) == 1:  # XLA would copy the design in order to transpose it.
+            return einsum("sn,ni->si", values, self.design[0]).T
         return dense.multiply(self.design.mT, values.T)
 
     def gram(self, weights: Array) -> Array:
