@@ -1,11 +1,20 @@
 """Least squares against R, SciPy and dense solves."""
 
+import jax
 import numpy as np
 import pytest
 from scipy.interpolate import make_lsq_spline
 
 import jaxsplines as js
-from tests.support import assert_close, clamped, dataset, dense_solve, reference, scipy_design
+from tests.support import (
+    assert_close,
+    central_difference,
+    clamped,
+    dataset,
+    dense_solve,
+    reference,
+    scipy_design,
+)
 
 WAGE = dataset("wage")
 R_CASES = {
@@ -171,6 +180,23 @@ def test_a_line_is_bridged_by_that_line(dtype, rng):
     fit = js.fit(x, y, js.BSplineBasis(20))
     assert (fit.status == js.Status.RANK_DEFICIENT).all()
     assert_close(fit(x), np.tile(2 - 3 * x, (40, 1)), atol=1e-4)
+
+
+def test_a_long_series_is_summed_in_stretches_with_its_gradient(x64, rng):
+    x, basis = rng.random(70_001), js.BSplineBasis(2, 1, domain=(0, 1), placement="uniform")
+    y, weights = np.sin(6 * x) + rng.normal(size=x.shape), rng.uniform(0.5, 2, x.shape)
+    y[::7] = np.nan
+    design = scipy_design(x, clamped(basis.knots, (0, 1), 1), 1)
+
+    def first(weights):
+        return js.fit(x, y, basis, weights=weights).coefficients[0]
+
+    def expected(weights):
+        return dense_solve(design, y, weights)[0]
+
+    value, gradient = jax.jit(jax.value_and_grad(first))(weights)
+    assert_close(value, expected(weights), rtol=1e-9)
+    assert_close(gradient @ x, central_difference(expected, weights, x, 1e-4), rtol=1e-5)
 
 
 def test_pointwise_and_simultaneous_bands_cover(rng):

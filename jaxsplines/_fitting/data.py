@@ -85,10 +85,22 @@ class Task:
         return map_series(kernel, *arrays, rank=self.data.rank, dtype=jnp.float32)
 
     def outcome(
-        self, screening: Any, others: Array, edf: Array, coefficients: Any, link: bool = False
+        self,
+        screening: Any,
+        others: Array,
+        edf: Array,
+        coefficients: Array,
+        *,
+        link: bool = False,
+        given_knots: bool = True,
     ) -> Outcome:
-        """Join the flags of the data, the basis and the solver; failed series have no edf."""
-        coarse = self.coarse_x(coefficients, link)
+        """Join the flags of the data, the basis and the solver; failed series have no edf.
+
+        Args:
+            link: Whether the coefficients are on a family's link scale.
+            given_knots: False if the knots were made to suit x as it was rounded.
+        """
+        coarse = self.coarse_x(coefficients if given_knots else None, link)
         status = merge(screening.status, self.breaks()[1], others, coarse)
         return Outcome(status, edf_unless_failed(edf, status), screening.n_points, coefficients)
 

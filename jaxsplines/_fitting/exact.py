@@ -132,8 +132,7 @@ def _solve(task: Task, grid: Grid, lam: Lam, lam_status: Array) -> tuple[Outcome
     if data.x.dtype == jnp.float32:
         crowded = map_series(flag_crowded_x, grid.x, rank=data.rank, dtype=data.x.dtype)
         lam_status = merge(lam_status, crowded)
-    # The task's basis holds only the domain, so these are not its coefficients.
-    outcome = task.outcome(screening, lam_status, edf, None)._replace(coefficients=coefficients)
+    outcome = task.outcome(screening, lam_status, edf, coefficients, given_knots=False)
     return outcome, Curve(grid.x, *terms)
 
 

@@ -74,21 +74,25 @@ def fit(
     return result
 
 
-def fit_task(task: Task, knot_counts: Array | None = None) -> Fit:
+def fit_task(task: Task, knot_counts: Array | None = None, *, given_knots: bool = True) -> Fit:
     """`fit` on what `prepare` returned, without reporting.
 
     Args:
         knot_counts: How many knots each series uses, if the rest are parked on the right end.
+        given_knots: As for `Task.outcome`.
     """
-    return Fit._of(task, _fit(task, knot_counts is not None), LeastSquares(), knot_counts)
+    outcome = _fit(task, knot_counts is not None, given_knots)
+    return Fit._of(task, outcome, LeastSquares(), knot_counts)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _fit(task: Task, parked: bool) -> Outcome:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _fit(task: Task, parked: bool, given_knots: bool) -> Outcome:
     breaks, _ = task.breaks()
     solution = solve(task.space, task.data.points, breaks)
     rank = solution.rank.astype(breaks.dtype)
-    outcome = task.outcome(solution, jnp.int32(0), rank, solution.coefficients)
+    outcome = task.outcome(
+        solution, jnp.int32(0), rank, solution.coefficients, given_knots=given_knots
+    )
     return outcome._replace(status=outcome.status & ~(parked * Status.KNOT_OUTSIDE.value))
 
 

@@ -14,6 +14,7 @@ from jaxsplines._kernels.status import Status, flag
 # The promised accuracy, and how much a curve may change; both in standard deviations of y.
 _ACCURACY = 1e-4
 _CHANGE_OVER_RANGE, _CHANGE_BETWEEN_COEFFICIENTS = 10.0, 4.0
+_SPREAD_OF_A_LINK = 0.25
 # Fewer points than this on a steep stretch are a jump between two of them.
 _FEWEST_ON_A_SLOPE = 4
 
@@ -46,13 +47,13 @@ def flag_steep_curve(
     """Flag a spline whose crowded knots let it change visibly within the rounding of x.
 
     Args:
-        link: Whether it is on a family's link scale, where 1 stands in for the spread of y.
+        link: Whether it is on a family's link scale, and not on y's.
     """
     knots, coefficients = space.curve(coefficients, breaks)
     left, right = knots[:, 1 : -space.degree - 1], knots[:, space.degree + 1 : -1]
     error = jnp.maximum(_rounding(left, origin), _rounding(right, origin))
-    # The share of the step between two coefficients by which rounding can move the curve.
-    share = divide_or_zero(space.degree * error, right - left)
+    # Rounding x and the knots can move the curve by this share of a step between coefficients.
+    share = divide_or_zero(2 * space.degree * error, right - left)
     narrow = _CHANGE_BETWEEN_COEFFICIENTS * share > _ACCURACY
 
     def is_steep() -> Array:
@@ -61,7 +62,9 @@ def flag_steep_curve(
         start, end, rounding = (lookup(a, worst) for a in (left, right, error))
         x, present = points.x, points.present
         on_slope = present & (x >= start) & (x <= end) & _is_rounded(x, rounding)
-        visible = lookup(shifts, worst)[:, 0] > _ACCURACY * (1 if link else _spread(points))
+        visible = lookup(shifts, worst)[:, 0] > _ACCURACY * (
+            _SPREAD_OF_A_LINK if link else _spread(points)
+        )
         return visible & (on_slope.sum(axis=1) >= _FEWEST_ON_A_SLOPE)
 
     return _flag_if(jnp.broadcast_to(narrow.any(axis=1), len(coefficients)), is_steep)

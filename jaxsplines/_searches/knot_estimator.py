@@ -111,7 +111,7 @@ def fit_found(task: Task, found: Found, *, shared: bool = False, counted: bool =
     """Least squares at the knots that a search found; if `counted`, their number varies."""
     knots, counts, history = _in_domain(task, found)
     task = replace(task, basis=replace(task.basis, _knots=knots))
-    fit = fit_task(task, counts if counted else None)
+    fit = fit_task(task, counts if counted else None, given_knots=False)
     status, edf, modes = _count_knots(fit, found.status, shared)
     return replace(fit, status=status, edf=edf, _estimator=KnotEstimator(history, modes))
 
