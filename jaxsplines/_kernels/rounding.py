@@ -15,8 +15,8 @@ from jaxsplines._kernels.status import Status, flag
 _ACCURACY = 1e-4
 _CHANGE_OVER_RANGE, _CHANGE_BETWEEN_COEFFICIENTS = 10.0, 4.0
 _SPREAD_OF_A_LINK = 0.25
-# Fewer points than this on a steep stretch are a jump between two of them.
-_FEWEST_ON_A_SLOPE = 4
+# Knots are rounded too, though seldom all the way and against x.
+_WITH_KNOTS = 1.5
 
 
 def flag_coarse_x(x: Array, weights: Array, origin: Array, domain: Array) -> Array:
@@ -53,7 +53,7 @@ def flag_steep_curve(
     left, right = knots[:, 1 : -space.degree - 1], knots[:, space.degree + 1 : -1]
     error = jnp.maximum(_rounding(left, origin), _rounding(right, origin))
     # Rounding x and the knots can move the curve by this share of a step between coefficients.
-    share = divide_or_zero(2 * space.degree * error, right - left)
+    share = divide_or_zero(_WITH_KNOTS * space.degree * error, right - left)
     narrow = _CHANGE_BETWEEN_COEFFICIENTS * share > _ACCURACY
 
     def is_steep() -> Array:
@@ -65,7 +65,7 @@ def flag_steep_curve(
         visible = lookup(shifts, worst)[:, 0] > _ACCURACY * (
             _SPREAD_OF_A_LINK if link else _spread(points)
         )
-        return visible & (on_slope.sum(axis=1) >= _FEWEST_ON_A_SLOPE)
+        return visible & on_slope.any(axis=1)
 
     return _flag_if(jnp.broadcast_to(narrow.any(axis=1), len(coefficients)), is_steep)
 
