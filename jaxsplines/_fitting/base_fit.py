@@ -10,14 +10,14 @@ from jax import Array
 from jaxsplines._fitting import response, statistics
 from jaxsplines._inputs.arrays import is_traced
 from jaxsplines._inputs.pytrees import select_series
-from jaxsplines._kernels.screening import Points
 from jaxsplines._kernels.status import Status, has
 
 
 class AtData(NamedTuple):
     """A fit at its own points. A Gaussian fit's y has had the offset taken off."""
 
-    points: Points
+    samples: Any
+    """Has `y`, and `points`, which take passes over the data to form."""
     curve: Array
     offset: Array | None
 
@@ -107,7 +107,7 @@ class BaseFit(abc.ABC):
         data = self._at_data("residuals")
         gaussian = self.family == "gaussian"
         fitted = data.curve if gaussian else response.expected(self.family, data.link)
-        return statistics.difference(data.points.y, fitted)
+        return statistics.difference(data.samples.y, fitted)
 
     @property
     def loocv(self) -> Array:
@@ -119,10 +119,11 @@ class BaseFit(abc.ABC):
         if self._kept_loocv is not None:
             return self._kept_loocv
         data = self._at_data("loocv")
+        points = data.samples.points
         if self.family != "gaussian":
-            return response.left_out_deviance(self.family, data.points, data.link, self.leverage)
-        residuals = statistics.difference(data.points.y, data.curve)
-        return statistics.leave_one_out_error(data.points, residuals, self.leverage)
+            return response.left_out_deviance(self.family, points, data.link, self.leverage)
+        residuals = statistics.difference(points.y, data.curve)
+        return statistics.leave_one_out_error(points, residuals, self.leverage)
 
     def __getitem__(self, index: Any) -> Self:
         return select_series(self, self.batch_shape, index)

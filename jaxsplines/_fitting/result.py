@@ -207,7 +207,7 @@ class Fit(BaseFit):
 
     def _at_data(self, purpose: str) -> AtData:
         data = self._require_data(purpose)
-        return AtData(data.points, self._at(data.x), self._offset)
+        return AtData(data, self._at(data.x), self._offset)
 
     def _query(self, x: Any) -> tuple[Array, bool]:
         points, dtype, scalar = as_query(x, self.batch_shape, self._coefficients)

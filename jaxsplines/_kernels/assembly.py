@@ -35,6 +35,11 @@ class CompleteGrid(NamedTuple):
     weights: Array
     gram: Array
 
+    def invert(self) -> tuple[Array, Array]:
+        """`(B'WB)^-1 B'`, which takes weighted y to the unknowns; and `B'WB`'s condition."""
+        factor = banded.factorise(self.gram)
+        return banded.solve(factor, self.design.transpose), factor.condition
+
 
 def complete_grid(space: Space, points: Points, breaks: Array) -> CompleteGrid | None:
     """None unless the series share x, weights and knots, and a dense design suits them."""

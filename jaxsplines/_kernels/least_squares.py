@@ -24,6 +24,8 @@ from jaxsplines._kernels.space import Space
 from jaxsplines._kernels.status import Status, flag
 from jaxsplines._kernels.tuning import Tuned
 
+# Promised of fitted values, in standard deviations of y.
+FLOAT32_ACCURACY = 1e-4
 # A Gram matrix is accurate to about 1e-15, so beyond this it may well be singular.
 _SINGULAR_CONDITION = 1e12
 BRIDGE_STRENGTH = 1e-12
@@ -54,7 +56,7 @@ class _Limits(NamedTuple):
 
 
 def accuracy_limits(space: Space, dtype: DTypeLike) -> _Limits:
-    accuracy = 1e-4 if jnp.dtype(dtype) == jnp.float32 else 1e-9
+    accuracy = FLOAT32_ACCURACY if jnp.dtype(dtype) == jnp.float32 else 1e-9
     evaluation_error = float(jnp.finfo(dtype).eps) * (1 + space.degree / 4)
     return _Limits(accuracy / float(jnp.finfo(jnp.float64).eps), accuracy / evaluation_error)
 
@@ -74,9 +76,8 @@ def _by_one_product(
     space: Space, points: Points, breaks: Array, grid: CompleteGrid, limits: _Limits
 ) -> tuple[Array, Callable[[], Solution]]:
     """Whether one matrix product can fit a whole tile on one grid, and how."""
-    screening, design, weights, gram = grid
-    factor = banded.factorise(gram)
-    pseudoinverse = banded.solve(factor, design.transpose)
+    screening, weights = grid.screening, grid.weights
+    pseudoinverse, condition = grid.invert()
     operator, heaviest = pseudoinverse * weights, weights.argmax()
 
     def multiply() -> Array:
@@ -91,7 +92,7 @@ def _by_one_product(
 
     # By Cauchy-Schwarz, this bounds the swing whatever y is.
     gain = (pseudoinverse * operator).sum(axis=1).max() * screening.total_weight
-    sound = (factor.condition < limits.condition) & (gain < limits.swing**2) & ~screening.failed
+    sound = (condition < limits.condition) & (gain < limits.swing**2) & ~screening.failed
     # A gap shows in the product. A glance at some series usually spares a tile that has gaps.
     promising = sound[0] & jnp.isfinite(points.y[:_GLANCE].sum())
     unknowns = lax.cond(promising, multiply, lambda: jnp.full((points.series, space.size), jnp.nan))

@@ -45,7 +45,7 @@ def solution_tangent(
         return in_general()
 
     def by_one_product() -> Array:
-        operator = banded.solve(banded.factorise(grid.gram), grid.design.transpose) * grid.weights
+        operator = grid.invert()[0] * grid.weights
         changes = jnp.where(grid.weights > 0, point_changes.y, jnp.zeros_like(points.y))
         unknowns = einsum("sn,pn->sp", materialise(changes), operator)
         return space.bspline_coefficients(unknowns.T, breaks).T

@@ -25,7 +25,7 @@ from jaxsplines._kernels.residuals import Sums
 from jaxsplines._kernels.series_map import map_series
 from jaxsplines._searches.additive_solver import Rows
 from jaxsplines._searches.additive_summary import Comparison, compare, summarise
-from jaxsplines._searches.terms import Label, bspline_values, without_intercept
+from jaxsplines._searches.terms import Label, bspline_values, by_term, without_intercept
 from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.query import as_query
 from jaxsplines._splines.spline import Spline
@@ -173,7 +173,7 @@ class AdditiveFit(BaseFit):
 
     def _at_data(self, purpose: str) -> AtData:
         rows = self._require_rows(purpose)
-        return AtData(rows.points, self._values(rows.columns), rows.offset)
+        return AtData(rows, self._values(rows.columns), rows.offset)
 
     def _values(self, columns: Sequence[AnyArray]) -> Array:
         return _values(self._bases, columns, self._coefficients, self._failed)
@@ -300,15 +300,9 @@ class Term:
             raise ValueError(f"{self.name!r} is a factor, so it has no {purpose}.")
 
 
-def _by_term(bases: Sequence[Basis], coefficients: Array) -> list[Array]:
-    """Split the last axis into the intercept and each term's part."""
-    ends = np.cumsum([1, *(basis._space.bspline_count for basis in bases)])
-    return jnp.split(coefficients, ends[:-1], axis=-1)
-
-
 @functools.partial(jax.jit, static_argnums=2)
 def _term_alone(bases: Sequence[Basis], coefficients: Array, index: int) -> Array:
-    intercept, *parts = _by_term(bases, coefficients)
+    intercept, *parts = by_term(bases, coefficients)
     return jnp.concatenate([jnp.zeros_like(intercept), parts[index]], axis=-1)
 
 
@@ -357,7 +351,7 @@ def _design(bases: Sequence[Basis], columns: Sequence[Array]) -> Array:
 
 @jax.jit
 def _own_coefficients(bases: Sequence[Basis], coefficients: Array) -> Array:
-    intercept, *parts = _by_term(bases, coefficients)
+    intercept, *parts = by_term(bases, coefficients)
     constants, others = zip(*map(without_intercept, bases, parts), strict=True)
     return jnp.concatenate([intercept + sum(constants), *others], axis=-1)
 

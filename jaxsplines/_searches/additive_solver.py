@@ -20,7 +20,7 @@ from jaxsplines._kernels.families import FAMILIES
 from jaxsplines._kernels.screening import Points, equal_weights
 from jaxsplines._kernels.series_map import TILE, map_series, no_change
 from jaxsplines._kernels.status import Status, edf_unless_failed, flag, merge
-from jaxsplines._searches.terms import bspline_values
+from jaxsplines._searches.terms import bspline_values, by_term
 from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.penalty import Roughness
 
@@ -170,8 +170,7 @@ def solve_additive(
     choice = _choose(structure, operands) if chosen else None
     screening, solution, found = _map(kernel, structure, operands, choice)
 
-    ends = np.cumsum([1, *(basis._space.bspline_count for basis in operands.bases)])
-    splines = jnp.split(solution.coefficients, ends[:-1], axis=-1)[1:]
+    _, *splines = by_term(operands.bases, solution.coefficients)
     of_bases = of_lams = jnp.int32(0)
     others, lams = solution.status, list(operands.lams)
     for j, (x, basis) in enumerate(zip(rows.columns, operands.bases, strict=True)):

@@ -1,7 +1,7 @@
 """The kinds of term in an additive model. Inside, every one of them is a basis."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -111,6 +111,12 @@ def bspline_values(basis: Basis, x: Array) -> Array:
     """`(..., m, bspline_count)`, and finite whatever x is."""
     entries = basis._bspline_entries(jnp.where(jnp.isfinite(x), x, 0), 0)
     return spread_columns(*entries, basis._space.bspline_count)
+
+
+def by_term(bases: Sequence[Basis], coefficients: Array) -> list[Array]:
+    """Split the last axis into the intercept and each term's part."""
+    ends = np.cumsum([1, *(basis._space.bspline_count for basis in bases)])
+    return jnp.split(coefficients, ends[:-1], axis=-1)
 
 
 def without_intercept(basis: Basis, coefficients: Array) -> tuple[Array, Array]:
