@@ -1,28 +1,28 @@
 """Fast, batched and differentiable splines for JAX."""
 
 from jaxsplines import nn
-from jaxsplines._edges.chunks import map_chunks
-from jaxsplines._edges.files import load, save
-from jaxsplines._edges.long_form import PaddedSeries, from_long
-from jaxsplines._edges.tidy import curve_table, statistics_table
-from jaxsplines._fitting.interpolation import interpolate
-from jaxsplines._fitting.regression import fit
-from jaxsplines._fitting.report import FitWarning
-from jaxsplines._fitting.result import Fit
-from jaxsplines._fitting.smoothing import smooth
-from jaxsplines._kernels.status import Status
-from jaxsplines._searches.adaptive import fit_adaptive
-from jaxsplines._searches.additive import fit_additive
-from jaxsplines._searches.additive_result import AdditiveFit, Term
-from jaxsplines._searches.free_knots import fit_free_knots
-from jaxsplines._searches.gauss_newton import gauss_newton
-from jaxsplines._searches.knot_loss import knot_loss
-from jaxsplines._searches.ordered_knots import ordered_knots, unconstrained_knots
-from jaxsplines._searches.selection import Selection, select
-from jaxsplines._searches.terms import Factor, Linear, Penalized
+from jaxsplines._additive.fit_additive import fit_additive
+from jaxsplines._additive.result import AdditiveFit, Term
+from jaxsplines._additive.terms import Factor, Linear, Penalized
+from jaxsplines._data.report import FitWarning
+from jaxsplines._data.status import Status
+from jaxsplines._fit.regression import fit
+from jaxsplines._free_knots.adaptive import fit_adaptive
+from jaxsplines._free_knots.free_knots import fit_free_knots
+from jaxsplines._free_knots.knot_loss import knot_loss
+from jaxsplines._interpolate.interpolate import interpolate
+from jaxsplines._io.chunks import map_chunks
+from jaxsplines._io.files import load, save
+from jaxsplines._io.long_form import PaddedSeries, from_long
+from jaxsplines._io.tidy import curve_table, statistics_table
+from jaxsplines._optimise.gauss_newton import gauss_newton
+from jaxsplines._results.fit import Fit
+from jaxsplines._select.select import Selection, select
+from jaxsplines._smooth.smooth import smooth
 from jaxsplines._splines.basis import Basis, LocalDesign
 from jaxsplines._splines.bsplines import BSplineBasis, PeriodicBasis
 from jaxsplines._splines.natural import NaturalBasis
+from jaxsplines._splines.ordered_knots import ordered_knots, unconstrained_knots
 from jaxsplines._splines.r_style import bs, ns
 from jaxsplines._splines.spline import Pieces, Spline
 from jaxsplines._splines.truncated_power import TruncatedPowerBasis

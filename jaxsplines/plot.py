@@ -3,11 +3,11 @@
 Each function draws on the axes that it is given, or else on a new figure, and returns the axes.
 """
 
-from jaxsplines._edges.extras import require
+from jaxsplines._io.extras import require
 
 require("matplotlib", extra="plot", purpose="jaxsplines.plot")
 
-from jaxsplines._edges.figures import (  # noqa: E402
+from jaxsplines._io.figures import (  # noqa: E402
     basis,
     curve,
     knot_paths,

@@ -19,7 +19,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxsplines._kernels import compiled_code
+from jaxsplines._backend import compiled_code
 
 gc.set_threshold(100_000)  # Tracing makes millions of small objects.
 jax.config.update("jax_num_cpu_devices", 4)

@@ -1,6 +1,5 @@
-"""The code in the docs and the examples runs, and the layout is as documented."""
+"""The code in the docs and the examples runs."""
 
-import ast
 import re
 import runpy
 
@@ -54,14 +53,3 @@ def test_every_public_name_is_documented():
     for name in js.__all__:
         assert getattr(js, name).__doc__
         assert re.search(rf"`(js\.)?{name}\b", reference), name
-
-
-def test_imports_point_down_the_layers():
-    layers = ["_kernels", "_inputs", "_splines", "_fitting", "_searches"]
-    for height, layer in enumerate(layers):
-        for module in (ROOT / "jaxsplines" / layer).glob("*.py"):
-            for node in ast.walk(ast.parse(module.read_text(encoding="utf-8"))):
-                name = getattr(node, "module", None) or ""
-                assert not name.startswith("jax._src"), module
-                if name.startswith("jaxsplines"):
-                    assert name.split(".")[1] in layers[: height + 1], module

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import jaxsplines as js
-from jaxsplines._kernels import series_map, tuning
+from jaxsplines._backend import series_map, tuning
 from tests.support import AT, assert_close, central_difference, no_compilation
 from tests.test_devices import by_series
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxsplines as js
-from jaxsplines._edges.file_format import CLASSES, VERSION
-from jaxsplines._fitting.estimator import Estimator, Posterior
+from jaxsplines._io.file_format import CLASSES, VERSION
+from jaxsplines._results.estimator import Estimator, Posterior
 from tests.saved import FOLDER, KINDS, answers, layout, schema
 
 CHANGED = "Saved files would change. See 'Changing the format' in docs/saving.md."

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxsplines as js
-from jaxsplines._kernels import compiled_code
+from jaxsplines._backend import compiled_code
 from tests.support import AT, X, Y, assert_close, central_difference, run_python
 
 UNIFORM = js.BSplineBasis(16, domain=(0, 1), placement="uniform")
@@ -130,7 +130,7 @@ print(min(part.min() for part in both(x)) > 0.9999)
 def test_compiled_programs_are_dropped_before_mappings_run_out():
     script = """
 import numpy as np, jaxsplines as js
-from jaxsplines._kernels import compiled_code
+from jaxsplines._backend import compiled_code
 used = lambda: compiled_code._MAPPINGS.read_bytes().count(b"\\n")
 line = js.Spline([0, 0, 1, 1], [0, 2], degree=1)
 line(0.5)

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from scipy.linalg import null_space
 
-from jaxsplines._kernels import knot_changes
-from jaxsplines._kernels.screening import Points
-from jaxsplines._kernels.space import Space
+from jaxsplines._bspline.space import Space
+from jaxsplines._data.points import Points
+from jaxsplines._free_knots import changes as knot_changes
 from tests.support import assert_close, central_difference, clamped, scipy_design
 
 

@@ -8,7 +8,7 @@ from scipy.interpolate import make_lsq_spline
 
 import jaxsplines as js
 from jaxsplines import plot
-from jaxsplines._inputs.pytrees import replace
+from jaxsplines._data.pytrees import replace
 from tests.saved import FOLDER
 from tests.support import INDEX, X, Y, assert_close, clamped, scipy_design
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxsplines as js
-from jaxsplines._edges.file_format import VERSION
+from jaxsplines._io.file_format import VERSION
 from tests.support import AT, X, Y, assert_close, no_compilation, run_python
 
 HAT = js.Spline([0, 0, 1, 2, 2], [0, 1, 0], degree=1)

@@ -10,7 +10,13 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxsplines._inputs.arrays import (
+from jaxsplines._backend.series_map import map_series
+from jaxsplines._backend.sharding import with_inferred_sharding
+from jaxsplines._bspline.evaluation import extrapolated_values, spread_columns
+from jaxsplines._bspline.placement import data_range, make_breaks, quantile_knots, uniform_knots
+from jaxsplines._bspline.space import Space
+from jaxsplines._bspline.tails import Tails
+from jaxsplines._data.arrays import (
     AnyArray,
     batch_shape,
     float_dtype,
@@ -20,17 +26,11 @@ from jaxsplines._inputs.arrays import (
     whole_number,
     with_rank,
 )
-from jaxsplines._inputs.axis import Axis
-from jaxsplines._inputs.pytrees import pytree, replace, select_series, static
-from jaxsplines._inputs.samples import as_samples
-from jaxsplines._kernels.evaluation import extrapolated_values, spread_columns
-from jaxsplines._kernels.placement import data_range, make_breaks, quantile_knots, uniform_knots
-from jaxsplines._kernels.screening import equal_weights
-from jaxsplines._kernels.series_map import map_series
-from jaxsplines._kernels.sharding import with_inferred_sharding
-from jaxsplines._kernels.space import Space
-from jaxsplines._kernels.status import Status, has
-from jaxsplines._kernels.tails import Tails
+from jaxsplines._data.axis import Axis
+from jaxsplines._data.points import equal_weights
+from jaxsplines._data.pytrees import pytree, replace, select_series, static
+from jaxsplines._data.samples import as_samples
+from jaxsplines._data.status import Status, has
 from jaxsplines._splines.knots import checked_knots, convert_positions
 from jaxsplines._splines.penalty import penalty_matrix
 from jaxsplines._splines.query import as_query, measure

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from jaxsplines._inputs.arrays import whole_number
-from jaxsplines._inputs.pytrees import pytree, static
-from jaxsplines._kernels.space import Space
+from jaxsplines._bspline.space import Space
+from jaxsplines._data.arrays import whole_number
+from jaxsplines._data.pytrees import pytree, static
 from jaxsplines._splines.basis import Basis
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsplines._inputs.arrays import (
+from jaxsplines._data.arrays import (
     AnyArray,
     as_array,
     batch_shape,
@@ -14,7 +14,7 @@ from jaxsplines._inputs.arrays import (
     whole_number,
     with_rank,
 )
-from jaxsplines._inputs.axis import Axis
+from jaxsplines._data.axis import Axis
 
 
 def convert_positions(knots: Any, domain: Any) -> tuple[int, Any, Any, Axis | None]:

@@ -5,11 +5,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._inputs.pytrees import pytree
-from jaxsplines._kernels.arithmetic import lookup
-from jaxsplines._kernels.bspline import local_values
-from jaxsplines._kernels.evaluation import domain_of, spread_columns
-from jaxsplines._kernels.space import Space
+from jaxsplines._backend.arithmetic import lookup
+from jaxsplines._bspline.evaluation import domain_of, spread_columns
+from jaxsplines._bspline.recursion import local_values
+from jaxsplines._bspline.space import Space
+from jaxsplines._data.pytrees import pytree
 from jaxsplines._splines.basis import Basis
 
 # Three B-splines bend at either end of the domain.

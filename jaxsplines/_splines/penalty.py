@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsplines._inputs.arrays import float_dtype, is_traced, one_of, whole_number
-from jaxsplines._kernels import roughness
-from jaxsplines._kernels.arithmetic import divide_or_zero, einsum
-from jaxsplines._kernels.roughness import Penalty
-from jaxsplines._kernels.series_map import map_series
-from jaxsplines._kernels.status import Status, has
+from jaxsplines._backend.arithmetic import divide_or_zero, einsum
+from jaxsplines._backend.series_map import map_series
+from jaxsplines._data.arrays import float_dtype, is_traced, one_of, whole_number
+from jaxsplines._data.status import Status, has
+from jaxsplines._solve import penalties as roughness
+from jaxsplines._solve.penalties import Penalty
 
 if TYPE_CHECKING:
     from jaxsplines._splines.basis import Basis

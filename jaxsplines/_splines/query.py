@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxsplines._inputs.arrays import AnyArray, as_array, float_dtype, is_traced, with_rank
-from jaxsplines._inputs.axis import Axis
+from jaxsplines._data.arrays import AnyArray, as_array, float_dtype, is_traced, with_rank
+from jaxsplines._data.axis import Axis
 
 
 def as_query(

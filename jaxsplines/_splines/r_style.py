@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxsplines._inputs.arrays import as_array, whole_number, with_rank
+from jaxsplines._data.arrays import as_array, whole_number, with_rank
 from jaxsplines._splines.bsplines import BSplineBasis
 from jaxsplines._splines.natural import NaturalBasis
 

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsplines._inputs.pytrees import pytree
-from jaxsplines._kernels.cycles import RaggedCycle
-from jaxsplines._kernels.series_map import map_series
+from jaxsplines._backend.series_map import map_series
+from jaxsplines._data.pytrees import pytree
+from jaxsplines._solve.ragged_periodic import RaggedCycle
 from jaxsplines._splines.bsplines import PeriodicBasis
 from jaxsplines._splines.spline import Spline
 

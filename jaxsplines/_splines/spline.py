@@ -10,7 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsplines._inputs.arrays import (
+from jaxsplines._backend.arithmetic import divide_or_zero
+from jaxsplines._backend.series_map import map_series
+from jaxsplines._backend.sharding import with_inferred_sharding
+from jaxsplines._bspline import calculus
+from jaxsplines._bspline.evaluation import domain_of, evaluate, span_polynomials, without_nan
+from jaxsplines._bspline.recursion import differentiate, domain_breaks
+from jaxsplines._bspline.roots import find_roots
+from jaxsplines._bspline.tails import Tails
+from jaxsplines._data.arrays import (
     AnyArray,
     as_array,
     batch_shape,
@@ -20,8 +28,8 @@ from jaxsplines._inputs.arrays import (
     whole_number,
     with_rank,
 )
-from jaxsplines._inputs.axis import Axis
-from jaxsplines._inputs.pytrees import (
+from jaxsplines._data.axis import Axis
+from jaxsplines._data.pytrees import (
     assemble,
     pytree,
     replace,
@@ -29,14 +37,6 @@ from jaxsplines._inputs.pytrees import (
     static,
     without_shared_axes,
 )
-from jaxsplines._kernels import calculus
-from jaxsplines._kernels.arithmetic import divide_or_zero
-from jaxsplines._kernels.bspline import differentiate, domain_breaks
-from jaxsplines._kernels.evaluation import domain_of, evaluate, span_polynomials, without_nan
-from jaxsplines._kernels.roots import find_roots
-from jaxsplines._kernels.series_map import map_series
-from jaxsplines._kernels.sharding import with_inferred_sharding
-from jaxsplines._kernels.tails import Tails
 from jaxsplines._splines.query import as_query, measure
 
 MAX_DEGREE = 15

@@ -6,11 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._inputs.pytrees import pytree
-from jaxsplines._kernels.arithmetic import lookup
-from jaxsplines._kernels.bspline import differentiate
-from jaxsplines._kernels.series_map import map_series
-from jaxsplines._kernels.space import Space
+from jaxsplines._backend.arithmetic import lookup
+from jaxsplines._backend.series_map import map_series
+from jaxsplines._bspline.recursion import differentiate
+from jaxsplines._bspline.space import Space
+from jaxsplines._data.pytrees import pytree
 from jaxsplines._splines.basis import Basis
 
 

@@ -11,7 +11,11 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxsplines._inputs.arrays import (
+from jaxsplines._backend.arithmetic import pad_axis
+from jaxsplines._bspline.recursion import sliding_windows
+from jaxsplines._bspline.space import Space
+from jaxsplines._bspline.tails import Tails
+from jaxsplines._data.arrays import (
     AnyArray,
     as_array,
     float_dtype,
@@ -19,14 +23,10 @@ from jaxsplines._inputs.arrays import (
     whole_number,
     with_rank,
 )
-from jaxsplines._inputs.axis import Axis
-from jaxsplines._inputs.pytrees import pytree, replace, static
-from jaxsplines._kernels.arithmetic import pad_axis
-from jaxsplines._kernels.bspline import sliding_windows
-from jaxsplines._kernels.space import Space
-from jaxsplines._kernels.tails import Tails
-from jaxsplines._searches.ordered_knots import ordered_knots, unconstrained_knots
+from jaxsplines._data.axis import Axis
+from jaxsplines._data.pytrees import pytree, replace, static
 from jaxsplines._splines.bsplines import BSplineBasis
+from jaxsplines._splines.ordered_knots import ordered_knots, unconstrained_knots
 from jaxsplines._splines.spline import MAX_DEGREE, Spline, spline_on_axis
 
 STANDARD = (-1.0, 1.0)

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsplines._inputs.arrays import whole_number
-from jaxsplines._inputs.pytrees import pytree, replace
-from jaxsplines._kernels.arithmetic import clamp, einsum
-from jaxsplines._kernels.bspline import refined_coefficients
-from jaxsplines._kernels.edge_sums import sum_over_edges
-from jaxsplines._kernels.sharding import with_inferred_sharding
+from jaxsplines._backend.arithmetic import clamp, einsum
+from jaxsplines._backend.sharding import with_inferred_sharding
+from jaxsplines._bspline.recursion import refined_coefficients
+from jaxsplines._data.arrays import whole_number
+from jaxsplines._data.pytrees import pytree, replace
 from jaxsplines._splines.spline import TAILS, Spline
+from jaxsplines.nn._edge_sums import sum_over_edges
 from jaxsplines.nn._grid import STANDARD, Grid
 
 

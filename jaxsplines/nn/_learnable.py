@@ -9,7 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsplines._inputs.arrays import (
+from jaxsplines._backend.sharding import with_inferred_sharding
+from jaxsplines._bspline.evaluation import evaluate
+from jaxsplines._bspline.recursion import differentiate, refined_coefficients
+from jaxsplines._data.arrays import (
     AnyArray,
     as_array,
     float_dtype,
@@ -18,13 +21,10 @@ from jaxsplines._inputs.arrays import (
     whole_number,
     with_rank,
 )
-from jaxsplines._inputs.pytrees import pytree, replace, static
-from jaxsplines._kernels.bspline import differentiate, refined_coefficients
-from jaxsplines._kernels.evaluation import evaluate
-from jaxsplines._kernels.monotone import Monotone
-from jaxsplines._kernels.sharding import with_inferred_sharding
+from jaxsplines._data.pytrees import pytree, replace, static
 from jaxsplines._splines.spline import TAILS, Spline
 from jaxsplines.nn._grid import STANDARD, Grid
+from jaxsplines.nn._monotone import Monotone
 
 _SIGNS = {"increasing": 1, "decreasing": -1}
 # In standard positions. It keeps the inverse and the logarithm of the slope finite.

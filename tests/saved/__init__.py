@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import jaxsplines as js
-from jaxsplines._edges.file_format import CLASSES, fields_of
+from jaxsplines._io.file_format import CLASSES, fields_of
 from tests.support import AT, INDEX, X, Y
 
 FOLDER = Path(__file__).parent

@@ -5,7 +5,7 @@ import jax
 import numpy as np
 
 import jaxsplines as js
-from jaxsplines._edges.file_format import VERSION
+from jaxsplines._io.file_format import VERSION
 from tests.saved import FOLDER, KINDS, answers, schema
 
 jax.config.update("jax_enable_x64", True)

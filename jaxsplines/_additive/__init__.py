@@ -1,0 +1,1 @@
+"""`fit_additive`: sums of terms in the columns of a table."""

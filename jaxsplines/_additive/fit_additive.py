@@ -1,0 +1,190 @@
+"""Additive models: a sum of curves, lines and factor effects in the columns of a table."""
+
+import functools
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsplines._additive.model import Operands, Rows, Structure, solve_additive
+from jaxsplines._additive.result import AdditiveFit
+from jaxsplines._additive.terms import Factor, Label, Linear, Penalized, basis_of
+from jaxsplines._data.arrays import (
+    AnyArray,
+    as_array,
+    batch_shape,
+    float_dtype,
+    is_traced,
+    one_of,
+    to_device,
+    with_rank,
+)
+from jaxsplines._data.columns import column_of, find_levels, is_missing, value_or_column
+from jaxsplines._data.report import report
+from jaxsplines._data.samples import as_samples
+from jaxsplines._results.response import as_response
+from jaxsplines._results.task import prepare
+from jaxsplines._solve.lam import Lam
+from jaxsplines._splines.basis import Basis
+
+
+def fit_additive(
+    table: Any,
+    y: Any,
+    terms: Mapping[Any, Basis | Penalized | Linear | Factor],
+    *,
+    weights: Any = None,
+    criterion: str = "reml",
+    family: str = "gaussian",
+    offset: Any = None,
+) -> AdditiveFit:
+    """For each response, fit `y = intercept + f1(column 1) + f2(column 2) + ...`.
+
+    It minimises `sum(w * r**2)`, or the family's deviance, plus the penalties of the
+    `Penalized` terms. A row with a missing value or a zero weight is left out.
+
+    Args:
+        table: A pandas or Polars DataFrame, or a dict of `(n,)` columns.
+        y: `(..., n)`, so that many responses share the table. It may be a column's name,
+            and so may `weights` and `offset`.
+        terms: For each column that enters, a basis, `Penalized(basis)`, `Linear()` or `Factor()`.
+        weights: `(n,)` or `(..., n)`.
+        criterion: `"reml"` or `"gcv"`, by which each response gets the lams that are not given.
+        family: `"gaussian"`, `"binomial"` or `"poisson"`, as in `fit`.
+        offset: `(n,)` or `(..., n)`: added to the terms.
+
+    Raises:
+        ValueError: In an eager call, if no response could be fitted. If only some could
+            not, those are NaN and flagged in `status`, and a `FitWarning` counts them.
+
+    Example:
+        >>> import jaxsplines as js
+        >>> table = {"dose": [0, 1, 2, 0, 1, 2], "site": list("aaabbb")}
+        >>> terms = {"dose": js.Linear(), "site": js.Factor()}
+        >>> fit = js.fit_additive(table, [1, 3, 5, 2, 4, 6], terms)
+        >>> dict(zip(fit.coefficient_names, fit.coefficients.round(3).tolist()))
+        {'intercept': 1.0, 'dose': 2.0, 'site[b]': 1.0}
+    """
+    criterion = one_of(criterion, "criterion", ("reml", "gcv"))
+    columns = _read_columns(table, terms)
+    y, weights, offset = (value_or_column(table, value) for value in (y, weights, offset))
+    y, offset = as_response(y, family, offset)
+    complete = _complete_rows(columns, terms)
+    y, weights = _as_responses(len(complete), y, weights)
+    counted = complete
+    if weights is not None:
+        counted = complete & (weights > 0).reshape(-1, weights.shape[-1]).any(axis=0)
+    if not is_traced(counted) and not counted.any():
+        raise ValueError("No row of the table has a positive weight and a value for every term.")
+
+    labels = tuple(_label(name, terms[name], columns[name], counted) for name in terms)
+    positions = [label.convert(columns[label.name], counted) for label in labels]
+    numbers = [x for x, label in zip(positions, labels, strict=True) if label.levels is None]
+    dtype = float_dtype(y, weights, *numbers)
+    lams = {name: term._lam for name, term in terms.items() if isinstance(term, Penalized)}
+    settings = {
+        f"lam of {name!r}": np.empty((*lam.mantissa.shape, 0)) for name, lam in lams.items() if lam
+    }
+    rank = len(batch_shape(y=y, weights=weights, **settings))
+
+    def on_device(array: AnyArray | None) -> Any:
+        return None if array is None else to_device(with_rank(array, rank), dtype)
+
+    def per_series(lam: Lam) -> Lam:
+        mantissa, exponent = (with_rank(part[..., None], rank)[..., 0] for part in lam)
+        return Lam(to_device(mantissa, dtype), exponent)
+
+    placed = [
+        _place(label, basis_of(terms[label.name], label.levels), x, on_device(counted))
+        for label, x in zip(labels, positions, strict=True)
+    ]
+    xs, bases, rounded_from = zip(*placed, strict=True)
+    rows = Rows(xs, on_device(y), on_device(weights), on_device(offset))
+    given = tuple(per_series(lam) if (lam := lams.get(name)) else None for name in terms)
+    factors = tuple(label.kind == "factor" for label in labels)
+    structure = Structure(factors, tuple(label.roughness for label in labels), family, criterion)
+    operands = Operands(rows, on_device(counted), bases, given)
+    solution, edf, n_points, found = solve_additive(structure, operands, rounded_from)
+    coefficients, spread, term_edf, sums, status = solution
+    report(status)
+    parts = coefficients, spread, term_edf, found, sums, bases
+    return AdditiveFit(status, edf, n_points, *parts, labels, family, rows)
+
+
+def _read_columns(table: Any, terms: Any) -> dict[Any, Any]:
+    """The terms' columns. All but those of factors are converted."""
+    if not isinstance(terms, Mapping) or not terms:
+        raise TypeError(
+            'terms must map column names to terms, such as {"age": js.Penalized('
+            f'js.BSplineBasis(8)), "sex": js.Factor()}}; got {terms!r}.'
+        )
+    columns = {}
+    for name, term in terms.items():
+        if not isinstance(term, Basis | Penalized | Linear | Factor):
+            raise TypeError(
+                f"The term for {name!r} must be a basis, js.Penalized(basis), js.Linear() or "
+                f"js.Factor(); got {term!r}."
+            )
+        column = column_of(table, name)
+        try:
+            columns[name] = column if isinstance(term, Factor) else Label(name, "").convert(column)
+        except TypeError as error:
+            raise TypeError(f"{error} For categories, use js.Factor().") from None
+    return columns
+
+
+def _complete_rows(columns: dict[Any, Any], terms: Mapping[Any, Any]) -> AnyArray:
+    missing = {
+        name: is_missing(column) if isinstance(terms[name], Factor) else column != column
+        for name, column in columns.items()
+    }
+    shapes = {mask.shape for mask in missing.values()}
+    if len(shapes) > 1 or len(shapes.pop()) != 1:
+        listed = ", ".join(f"{name!r} {mask.shape}" for name, mask in missing.items())
+        raise ValueError(f"The columns must all have one shape (n,), but are {listed}.")
+    complete = ~functools.reduce(operator.or_, missing.values())
+    return complete if is_traced(complete) else np.asarray(complete)
+
+
+def _as_responses(count: int, y: Any, weights: Any) -> tuple[AnyArray, AnyArray | None]:
+    y = as_array(y, "y")
+    if y.shape[-1:] != (count,):
+        hint = " Transpose it." if count in y.shape else ""
+        raise ValueError(
+            f"The table has {count} rows, so y needs shape (..., {count}); got {y.shape}.{hint}"
+        )
+    _, y, weights = as_samples(np.empty(count), y, weights)
+    return y, weights
+
+
+def _label(name: Any, term: Any, column: Any, counted: AnyArray) -> Label:
+    if isinstance(term, Factor):
+        levels = find_levels(column, counted, name) if term.levels is None else term.levels
+        if len(levels) < 2:
+            raise ValueError(f"Factor {name!r} needs two levels or more, but has {list(levels)}.")
+        return Label(name, "factor", levels)
+    if isinstance(term, Linear):
+        return Label(name, "linear")
+    return Label(name, "spline", None, term._roughness if isinstance(term, Penalized) else None)
+
+
+def _place(
+    label: Label, basis: Basis, x: AnyArray, counted: jax.Array
+) -> tuple[jax.Array, Basis, jax.Array]:
+    """The column on its basis' axis, the placed basis, and what `Task.coarse_x` needs."""
+    if basis.batch_shape:
+        raise ValueError(
+            f"The basis for {label.name!r} has batch axes {basis.batch_shape}, but all "
+            "responses share one design. To give each its own knots, use jax.vmap."
+        )
+    try:
+        task = prepare(x, counted, counted, basis)
+    except ValueError as error:
+        raise ValueError(f"Column {label.name!r}: {error}") from None
+    domain = task.basis._domain
+    if not is_traced(domain) and np.ptp(np.asarray(domain)) == 0:
+        raise ValueError(f"Column {label.name!r} is constant, so it cannot be a term.")
+    return task.data.x, jax.tree.map(jnp.asarray, task.basis), task.rounded_from

@@ -1,0 +1,1 @@
+"""B-splines on plain arrays: values, span lookup, calculus and spline spaces."""

@@ -1,0 +1,39 @@
+"""Exact operations that turn one spline into another.
+
+Each takes `(..., n + degree + 1)` knot vectors and `(..., n)` coefficients, with as many
+batch axes, and returns the new knot vectors and coefficients.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsplines._backend.arithmetic import divide_or_zero, pad_axis
+from jaxsplines._bspline.evaluation import domain_of, evaluate
+from jaxsplines._bspline.tails import Tails
+
+
+def antidifferentiate(knot_vector: Array, coefficients: Array, degree: int) -> tuple[Array, Array]:
+    """The antiderivative that is zero at the left end of the domain."""
+    support = knot_vector[..., degree + 1 :] - knot_vector[..., : -degree - 1]
+    areas = pad_axis(coefficients * support / (degree + 1), 1, 0, axis=-1)
+    sums = jnp.cumsum(areas, axis=-1)
+    padded = jnp.concatenate([knot_vector[..., :1], knot_vector, knot_vector[..., -1:]], -1)
+    lower = domain_of(knot_vector, degree)[..., :1]
+    return padded, sums - evaluate(padded, sums, degree + 1, Tails("polynomial"), lower)
+
+
+def insert_knot(
+    knot_vector: Array, coefficients: Array, degree: int, knot: Array
+) -> tuple[Array, Array]:
+    """The same curve with one more knot, `(..., 1)`, inside the domain (Boehm's rule)."""
+    count = coefficients.shape[-1]
+    left, right = knot_vector[..., : count + 1], knot_vector[..., degree:]
+    share = jnp.where(
+        right <= knot, 1, jnp.where(left >= knot, 0, divide_or_zero(knot - left, right - left))
+    )
+    # An end coefficient is repeated, for knots that land on an end of the domain.
+    own = jnp.concatenate([coefficients, coefficients[..., -1:]], axis=-1)
+    previous = jnp.concatenate([coefficients[..., :1], coefficients], axis=-1)
+    batch = jnp.broadcast_shapes(knot_vector.shape[:-1], knot.shape[:-1])
+    both = [jnp.broadcast_to(a, (*batch, a.shape[-1])) for a in (knot_vector, knot)]
+    return lax.sort(jnp.concatenate(both, axis=-1)), previous + share * (own - previous)

@@ -1,0 +1,165 @@
+"""Evaluate splines in the dtype of their coefficients.
+
+All arrays have the same number of leading batch axes, which broadcast.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsplines._backend.arithmetic import add_rows, divide_or_zero, einsum, lookup
+from jaxsplines._backend.fusion import materialise
+from jaxsplines._bspline.recursion import (
+    bezier_extraction,
+    differentiate,
+    domain_breaks,
+    local_values,
+    sliding_windows,
+    taylor_coefficients,
+)
+from jaxsplines._bspline.spans import find_span
+from jaxsplines._bspline.tails import Tails, extrapolate, onto_domain
+
+_MOST_DENSE_COLUMNS = 128
+# Powers of x lose up to 2.4**degree to cancellation, which Bernstein terms do not.
+_HIGHEST_HORNER_DEGREE = 5
+
+
+class SpanPolynomials(NamedTuple):
+    """Each span's polynomial in `(x - centre) / radius`. Arrays are `(..., spans)`."""
+
+    powers: list[Array]
+    centre: Array
+    radius: Array
+
+
+def span_polynomials(
+    knot_vector: Array, coefficients: Array, degree: int, *, about: float = 0.5
+) -> SpanPolynomials:
+    """Expand each span `about` a fraction of its width; the middle is best conditioned."""
+    breaks = lax.stop_gradient(domain_breaks(knot_vector, degree))
+    width = breaks[..., 1:] - breaks[..., :-1]
+    centre, radius = breaks[..., :-1] + about * width, (1 - about) * width
+    middle, step = (jnp.moveaxis(a, -1, 0) for a in (centre, radius))
+    powers = taylor_coefficients(*_span_windows(knot_vector, coefficients, degree), middle, step)
+    return SpanPolynomials([jnp.moveaxis(power, 0, -1) for power in powers], centre, radius)
+
+
+def evaluate(
+    knot_vector: Array,
+    coefficients: Array,
+    degree: int,
+    tails: Tails,
+    x: Array,
+    derivative: int = 0,
+) -> Array:
+    """A derivative of the splines at `(..., m)` points."""
+    knot_vector, coefficients, missing = without_nan(knot_vector, coefficients)
+    series = math.prod(coefficients.shape[:-1])
+
+    def inside(x: Array, order: int) -> Array:
+        shared = math.prod(x.shape[:-1]) == math.prod(knot_vector.shape[:-1]) == 1
+        dense = shared and coefficients.shape[-1] <= min(_MOST_DENSE_COLUMNS, series)
+        by_span = _by_horner if degree <= _HIGHEST_HORNER_DEGREE else _by_bernstein
+        method = _by_matrix_product if dense else by_span
+        return method(knot_vector, coefficients, degree, x, order)
+
+    values = extrapolate(inside, domain_of(knot_vector, degree), tails, x, derivative)
+    return jnp.where(missing, jnp.nan, values)
+
+
+def extrapolated_values(
+    knot_vector: Array, degree: int, tails: Tails, x: Array, derivative: int = 0
+) -> tuple[Array, Array]:
+    """`local_values` on the whole line: `(degree + 1, ..., m)` indices and values."""
+    domain = domain_of(knot_vector, degree)
+
+    def inside(x: Array, order: int) -> Array:
+        return local_values(knot_vector, degree, x[0], order)[1]
+
+    columns, _ = local_values(knot_vector, degree, onto_domain(domain, tails, x))
+    return columns, extrapolate(inside, domain[None], tails, x[None], derivative)
+
+
+def domain_of(knot_vector: Array, degree: int) -> Array:
+    """The ends of the domain, `(..., 2)`."""
+    breaks = domain_breaks(knot_vector, degree)
+    return breaks[..., :: breaks.shape[-1] - 1]
+
+
+def without_nan(knot_vector: Array, coefficients: Array) -> tuple[Array, Array, Array]:
+    """Finite stand-ins for failed series, and a `(..., 1)` mask of those series.
+
+    Masking afterwards would not do: NaN would reach the gradient of whatever is shared.
+    """
+    no_knots = jnp.isnan(knot_vector).any(axis=-1, keepdims=True)
+    missing = no_knots | jnp.isnan(coefficients).any(axis=-1, keepdims=True)
+    stand_in = lax.broadcasted_iota(knot_vector.dtype, knot_vector.shape, knot_vector.ndim - 1)
+    return jnp.where(no_knots, stand_in, knot_vector), jnp.where(missing, 0, coefficients), missing
+
+
+def spread_columns(columns: Array, values: Array, size: int) -> Array:
+    """Dense `(..., m, size)` rows from `(k, ..., m)` entries. Repeated columns add up."""
+    index = lax.broadcasted_iota(columns.dtype, (*[1] * (columns.ndim - 1), size), columns.ndim - 1)
+    rows = jnp.zeros((*values.shape[1:], size), values.dtype)
+    for column, value in zip(columns, values, strict=True):
+        rows += jnp.where(column[..., None] == index, value[..., None], 0)
+    return rows
+
+
+def _by_horner(
+    knot_vector: Array, coefficients: Array, degree: int, x: Array, derivative: int
+) -> Array:
+    powers, centre, radius = span_polynomials(knot_vector, coefficients, degree)
+    rate = divide_or_zero(1, radius)
+    for _ in range(derivative):
+        powers = [power * k * rate for k, power in enumerate(powers)][1:] or [0 * powers[0]]
+    powers, centre, rate, breaks = materialise(
+        (powers, centre, rate, domain_breaks(knot_vector, degree))
+    )
+    span = find_span(breaks, x)
+    t = (x - lookup(centre, span)) * lookup(rate, span)
+    values = lookup(powers[-1], span)
+    for power in reversed(powers[:-1]):
+        values = values * t + lookup(power, span)
+    return values
+
+
+def _by_bernstein(
+    knot_vector: Array, coefficients: Array, degree: int, x: Array, derivative: int
+) -> Array:
+    for _ in range(derivative):
+        knot_vector, coefficients = differentiate(knot_vector, coefficients, degree)
+        degree = max(degree - 1, 0)
+    breaks = domain_breaks(knot_vector, degree)
+    window, local = _span_windows(knot_vector, coefficients, degree)
+    mixed = add_rows(bezier_extraction(window) * (local - local[:1])[:, None])
+    level, terms = jnp.moveaxis(local[0], 0, -1), list(jnp.moveaxis(mixed, 1, -1))
+    rate = divide_or_zero(1, jnp.diff(breaks))
+    level, terms, rate, breaks = materialise((level, terms, rate, breaks))
+    span = find_span(breaks, x)
+    u = (x - lookup(breaks, span)) * lookup(rate, span)
+    values = lookup(terms[0], span)
+    for power, term in enumerate(terms[1:], 1):
+        values = values * (1 - u) + lookup(term, span) * u**power
+    return values + lookup(level, span)
+
+
+def _span_windows(knot_vector: Array, coefficients: Array, degree: int) -> tuple[Array, Array]:
+    """The `(2 * degree, spans, ...)` knots and `(degree + 1, spans, ...)` coefficients of spans."""
+    spans = coefficients.shape[-1] - degree
+    window = sliding_windows(jnp.moveaxis(knot_vector, -1, 0)[1:], 2 * degree, spans)
+    return window, sliding_windows(jnp.moveaxis(coefficients, -1, 0), degree + 1, spans)
+
+
+def _by_matrix_product(
+    knot_vector: Array, coefficients: Array, degree: int, x: Array, derivative: int
+) -> Array:
+    columns, values = local_values(knot_vector.ravel(), degree, x.ravel(), derivative)
+    design = spread_columns(columns, values, coefficients.shape[-1])
+    # Taking off one coefficient keeps a large constant out of the rounding.
+    level = lax.stop_gradient(coefficients[..., coefficients.shape[-1] // 2, None])
+    product = einsum("...p,mp->...m", coefficients - level, design)
+    return product if derivative else product + level

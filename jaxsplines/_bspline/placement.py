@@ -1,0 +1,101 @@
+"""Choose each series' domain and knots from its x."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsplines._backend.arithmetic import lookup
+from jaxsplines._backend.sorting import sort_rows
+from jaxsplines._data.status import Status, flag
+
+
+def _usable(x: Array, weights: Array) -> Array:
+    return jnp.isfinite(x) & (weights > 0)
+
+
+@jax.jit
+def data_range(x: Array, weights: Array) -> Array:
+    """`(series, 2)`: the least and greatest usable x, or NaN where there is none."""
+    usable = _usable(x, weights)
+    lowest = jnp.where(usable, x, jnp.inf).min(axis=1)
+    highest = jnp.where(usable, x, -jnp.inf).max(axis=1)
+    ends = jnp.stack([lowest, highest], axis=1)
+    return jnp.where(jnp.isfinite(ends), ends, jnp.nan)
+
+
+def _steps(count: Any, slots: int | None) -> Any:
+    """1 to `count`. A traced count needs a number of `slots`; spare ones repeat the last."""
+    return np.arange(1, count + 1) if slots is None else jnp.minimum(jnp.arange(slots) + 1, count)
+
+
+def uniform_knots(count: Any, domain: Array, slots: int | None = None) -> Array:
+    """`count` knots that divide each `(..., 2)` domain evenly. Takes NumPy arrays too."""
+    lower, upper = domain[..., :1], domain[..., 1:]
+    steps = _steps(count, slots)[(None,) * (domain.ndim - 1)]
+    return lower + (upper - lower) * steps.astype(domain.dtype) / (count + 1)
+
+
+def quantile_knots(
+    count: Any, x: Array, weights: Array, domain: Array, slots: int | None = None
+) -> Array:
+    """`count` distinct knots strictly inside the domain, at quantiles of the x there.
+
+    Where ties would repeat a knot or put one on an end, the quantiles are those of the
+    distinct values; with fewer than two of these, the knots are uniform.
+    """
+    usable = _usable(x, weights) & (x >= domain[:, :1]) & (x <= domain[:, 1:])
+    ordered = sort_rows(jnp.where(usable, x, jnp.inf))
+    steps = _steps(count, slots)[None]
+    knots = _quantiles(ordered, steps, count + 1)
+    valid = jnp.isfinite(domain).all(axis=1, keepdims=True)
+    domain = jnp.where(valid, domain, 0)
+
+    def are_distinct(knots: Array) -> Array:
+        before = knots[:, :1] > domain[:, :1]
+        after = knots[:, -1:] < domain[:, 1:]
+        rising = (knots[:, 1:] > knots[:, :-1]) | (steps[:, 1:] == steps[:, :-1])
+        return before & after & rising.all(axis=1, keepdims=True)
+
+    def untie() -> Array:
+        repeated = jnp.pad(ordered[:, 1:] == ordered[:, :-1], ((0, 0), (1, 0)))
+        slot = jnp.cumsum(~repeated, axis=1, dtype=jnp.int32) - 1
+        rows = jnp.arange(len(ordered), dtype=jnp.int32)[:, None]
+        distinct = jnp.full_like(ordered, jnp.inf)
+        distinct = distinct.at[rows, slot].min(ordered, mode="promise_in_bounds")
+        spread = _quantiles(distinct, steps, count + 1)
+        spread = jnp.where(are_distinct(spread), spread, uniform_knots(count, domain, slots))
+        return jnp.where(are_distinct(knots), knots, spread)
+
+    settled = are_distinct(knots) | (domain[:, :1] == domain[:, 1:])
+    return jnp.where(valid, lax.cond(settled.all(), lambda: knots, untie), jnp.nan)
+
+
+def _quantiles(ordered: Array, steps: Any, parts: Any) -> Array:
+    """The quantiles at `steps / parts` (R's type 7) of rows that are sorted and padded with inf."""
+    last = jnp.maximum(jnp.isfinite(ordered).sum(axis=1, keepdims=True) - 1, 0)
+    # In integers, so that a quantile which falls on a point is exactly that point.
+    below, excess = jnp.divmod(last * steps, parts)
+    left, right = (lookup(ordered, index) for index in (below, jnp.minimum(below + 1, last)))
+    left, right = (jnp.where(jnp.isfinite(side), side, 0) for side in (left, right))
+    return left + (right - left) * excess.astype(ordered.dtype) / parts
+
+
+@jax.jit
+def make_breaks(knots: Array, domain: Array) -> tuple[Array, Array]:
+    """The domain's ends with the sorted knots between them, and a `Status` per series.
+
+    Knots outside the domain move onto its ends, where they have no effect. An invalid
+    series gets finite stand-ins, which keep NaN out of every gradient.
+    """
+    lower, upper = domain[..., :1], domain[..., 1:]
+    valid = jnp.isfinite(upper - lower) & (lower < upper)
+    valid &= ~jnp.isnan(knots).any(axis=-1, keepdims=True)
+    lower, upper = jnp.where(valid, lower, 0), jnp.where(valid, upper, 1)
+    knots = sort_rows(jnp.where(valid, knots, 0.5))
+    outside = ((knots <= lower) | (knots >= upper)).any(axis=-1)
+    knots = jnp.where(knots <= lower, lower, jnp.where(knots >= upper, upper, knots))
+    status = flag(~valid[..., 0], Status.INVALID_BASIS) | flag(outside, Status.KNOT_OUTSIDE)
+    return jnp.concatenate([lower, knots, upper], axis=-1), status

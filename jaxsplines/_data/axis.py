@@ -1,0 +1,166 @@
+"""Measure positions from an origin near the data, so that float32 keeps their digits."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxsplines._data.arrays import AnyArray, is_traced, with_rank
+
+_SECOND = np.timedelta64(1, "s")
+_LOW_BITS = 0xFFF
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Axis:
+    """The x axis of a batch of series: internally, positions are offsets from `origin`."""
+
+    origin: AnyArray
+    """`(..., 3)` float32 parts whose sum is a float64, so that it survives any JAX mode."""
+    dates: bool = dataclasses.field(metadata={"static": True}, default=False)
+    """Whether positions are dates, counted in seconds from 1970."""
+
+    @classmethod
+    def zero(cls) -> "Axis":
+        return cls(np.zeros(3, np.float32))
+
+    @classmethod
+    def near(cls, positions: AnyArray, present: np.ndarray | None = None) -> "Axis":
+        """An axis for each row of `(..., m)` positions, ignoring those that are not `present`.
+
+        The origin is the end of the row nearest to zero, or zero if that is about as
+        close. Either way no position loses digits by being measured from it.
+        """
+        if is_traced(positions):
+            return cls(_integer_origin(positions)) if positions.dtype.kind in "iu" else cls.zero()
+        values = _exact_sum(np.asarray(positions), 0.0)
+        if present is not None:
+            values = np.where(_any_over_sharers(present, values), values, np.nan)
+        lowest = np.fmin.reduce(values, axis=-1, initial=np.inf)
+        highest = np.fmax.reduce(values, axis=-1, initial=-np.inf)
+        nearest = np.minimum(np.maximum(lowest, 0), highest)
+        distance = np.abs(nearest)
+        with np.errstate(invalid="ignore"):
+            useful = (distance > highest - lowest) & (distance < np.finfo(np.float32).max)
+        parts = _float32_parts(np.where(useful, nearest, 0))
+        return cls(np.stack(parts, axis=-1), positions.dtype.kind == "M")
+
+    @classmethod
+    def for_points(
+        cls, x: AnyArray, y: AnyArray | None, weights: AnyArray | None, dtype: np.dtype
+    ) -> "Axis":
+        """An axis near the x of the present points, unless `dtype` holds x exactly as it is."""
+        if jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= dtype.itemsize:
+            return cls.zero()
+        present = None if weights is None or is_traced(weights) else np.asarray(weights) > 0
+        if isinstance(y, np.ndarray) and np.isnan(y.min(initial=0)):
+            present = ~np.isnan(y) & (True if present is None else present)
+        return cls.near(x, present)
+
+    def offsets(self, positions: AnyArray, dtype: DTypeLike, name: str = "x") -> Any:
+        """`(..., m)` positions, measured from the origin. Host arrays stay on the host."""
+        if positions.dtype.kind == "M" and not self.dates:
+            raise TypeError(
+                f"{name} holds dates, but the spline or basis is defined on numbers. "
+                "Give x, knots and domain all as dates, or all as numbers."
+            )
+        rank = max(positions.ndim, self.origin.ndim) - 1
+        positions, origin = with_rank(positions, rank), with_rank(self.origin, rank)
+        if isinstance(positions, np.ndarray):
+            if not is_traced(origin):
+                return _exact_sum(positions, -_total(origin)).astype(dtype, copy=False)
+            parts = _float32_parts(_exact_sum(positions, 0.0))
+            return _subtract(parts, origin, np.dtype(dtype))
+        if positions.dtype == dtype and not is_traced(origin) and not np.any(np.asarray(origin)):
+            return positions
+        return _subtract([positions], origin, np.dtype(dtype))
+
+    def restore(self, offsets: AnyArray) -> Any:
+        """`(..., m)` offsets in the caller's units: NumPy float64 or dates, unless traced."""
+        origin = with_rank(self.origin, offsets.ndim - 1)
+        if is_traced(offsets, origin):
+            return self.absolute(offsets)
+        seconds = _total(origin)
+        offsets = np.asarray(offsets, np.float64)
+        if not self.dates:
+            return seconds + offsets
+        whole = np.floor(seconds)
+        rest = (seconds - whole) + offsets
+        # Nanoseconds reach from 1678 to 2262 only.
+        unit, rate = ("us", 1e6) if (np.abs(whole) + np.abs(rest) > 9e9).any() else ("ns", 1e9)
+        ticks = np.round(rest * rate).astype(f"timedelta64[{unit}]")
+        return whole.astype("datetime64[s]") + ticks
+
+    def absolute(self, offsets: AnyArray) -> Array:
+        """`(..., m)` offsets as plain numbers in their own dtype, which may round them."""
+        offsets = jnp.asarray(offsets)
+        origin = lax.stop_gradient(with_rank(self.origin, offsets.ndim - 1))
+        first, second, third = jnp.split(origin.astype(offsets.dtype), 3, axis=-1)
+        return first + (offsets + (second + third))
+
+
+def _total(origin: AnyArray) -> np.ndarray:
+    return np.asarray(origin).sum(axis=-1, keepdims=True, dtype=np.float64)
+
+
+def _float32_parts(values: np.ndarray) -> list[np.ndarray]:
+    parts = []
+    for _ in range(3):
+        parts.append(values.astype(np.float32))
+        values = np.subtract(
+            values, parts[-1], out=np.zeros_like(values), where=np.isfinite(values)
+        )
+    return parts
+
+
+def _exact_sum(positions: np.ndarray, shift: Any) -> np.ndarray:
+    """`positions + shift` as floats, rounded only after the two have cancelled."""
+    if positions.dtype.kind == "M":
+        whole = positions.astype("datetime64[s]")
+        return (whole.astype(np.float64) + shift) + (positions - whole) / _SECOND
+    if positions.dtype.kind in "iu" and positions.dtype.itemsize == 8:
+        low = positions & _LOW_BITS
+        return ((positions - low) + shift) + low
+    broadcasts = np.size(shift) > 1 and np.shape(shift)[:-1] != positions.shape[:-1]
+    if positions.dtype.kind == "f" and not broadcasts and not np.any(shift):
+        return positions
+    return positions.astype(np.float64, copy=False) + shift
+
+
+def _any_over_sharers(mask: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """Reduce a mask over the batch axes along which `positions` are shared."""
+    extra = tuple(range(max(0, mask.ndim - positions.ndim)))
+    mask = with_rank(mask.any(axis=extra), positions.ndim - 1)
+    shared = tuple(axis for axis, length in enumerate(positions.shape) if length == 1)
+    return mask.any(axis=shared, keepdims=True)
+
+
+def _split_integers(values: Array, dtype: DTypeLike) -> list[Array]:
+    low = values.astype(jnp.promote_types(values.dtype, jnp.uint16)) & _LOW_BITS
+    return [(values.astype(low.dtype) - low).astype(dtype), low.astype(dtype)]
+
+
+def _integer_origin(positions: Array) -> Array:
+    nearest = jnp.clip(0, positions.min(axis=-1), positions.max(axis=-1))
+    high, low = _split_integers(nearest, float)
+    first = high.astype(jnp.float32)
+    rest = (high - first.astype(high.dtype), low)
+    return jnp.stack([first, *(part.astype(jnp.float32) for part in rest)], axis=-1)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _subtract(parts: list[Array], origin: Array, dtype: np.dtype) -> Array:
+    wide = jax.dtypes.canonicalize_dtype(np.float64)
+    if parts[0].dtype.kind in "iu":
+        parts = _split_integers(parts[0], wide)
+    first, *rest = (part.astype(wide) for part in parts)
+    origin = lax.stop_gradient(origin).astype(wide)
+    # The barrier keeps XLA from adding up a constant origin first, which would round it.
+    leading = lax.optimization_barrier(first - origin[..., :1])
+    return (leading + (sum(rest) - origin[..., 1:2] - origin[..., 2:])).astype(dtype)

@@ -1,0 +1,100 @@
+"""Read the columns of a dict or a DataFrame, without importing the package that made it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsplines._data.arrays import AnyArray, is_traced
+
+Level = str | int | float | bool
+
+
+def column_of(table: Any, name: Any) -> Any:
+    """One column, or an error that names it."""
+    if not isinstance(table, Mapping) and not hasattr(table, "columns"):
+        raise TypeError(
+            f"table must be a DataFrame or a dict of columns, got {type(table).__name__}."
+        )
+    names = list(table if isinstance(table, Mapping) else table.columns)
+    if name not in names:
+        raise ValueError(f"The table has no column {name!r}. It has {_listed(names)}.")
+    return table[name]
+
+
+def value_or_column(table: Any, value: Any) -> Any:
+    """The column that a string names; anything else as it is."""
+    return column_of(table, value) if isinstance(value, str) else value
+
+
+def find_levels(column: Any, counted: AnyArray, name: str) -> tuple[Level, ...]:
+    """The values in the `counted` rows: in a categorical column's own order, else sorted."""
+    if is_traced(column):
+        raise TypeError(
+            f"Column {name!r} is traced, so its levels are unknown. Pass them to js.Factor."
+        )
+    distinct, codes = _distinct(column)
+    used = np.unique(codes if is_traced(counted) else codes[counted])
+    found = {level for code in used if (level := distinct[code]) is not None}
+    dtype: Any = getattr(column, "dtype", None)
+    # pandas' categories, or those of a Polars Enum, which unlike its Categorical has an order.
+    if type(dtype).__name__ in ("CategoricalDtype", "Enum"):
+        return tuple(sorted(found, key=[*map(as_level, dtype.categories)].index))
+    return tuple(sorted(found, key=lambda level: (isinstance(level, str), level)))
+
+
+def is_missing(column: Any) -> AnyArray:
+    """Where a column of levels has none."""
+    if is_traced(column):
+        return jnp.isnan(column)
+    distinct, codes = _distinct(column)
+    return np.array([level is None for level in distinct], bool)[codes]
+
+
+def level_codes(column: Any, levels: tuple[Level, ...], name: str, counted: Any = True) -> AnyArray:
+    """Each value's place among the levels, as a float. It is NaN where the value is missing,
+    or is unknown and traced or not `counted`."""
+    if is_traced(column):
+        if any(isinstance(level, str) for level in levels):
+            raise TypeError(f"Column {name!r} holds numbers, but has levels {_listed(levels)}.")
+        matches = column[..., None] == np.reshape(levels, (1,) * column.ndim + (-1,))
+        return jnp.where(matches.any(axis=-1), matches.argmax(axis=-1), jnp.nan)
+    distinct, codes = _distinct(column)
+    places: dict[Level | None, float] = {level: place for place, level in enumerate(levels)}
+    for code in np.unique(codes[np.broadcast_to(not is_traced(counted) and counted, codes.shape)]):
+        if distinct[code] is not None and distinct[code] not in places:
+            raise ValueError(
+                f"Column {name!r} has the unknown level {distinct[code]!r}. "
+                f"The levels are {_listed(levels)}."
+            )
+    return np.array([places.get(level, np.nan) for level in distinct], np.float32)[codes]
+
+
+def as_level(value: Any) -> Level | None:
+    """A plain Python value, or None for any kind of missing one. Dates become their text."""
+    if isinstance(value, np.generic) and value.dtype.kind not in "Mm":
+        value = value.item()
+    if isinstance(value, Level):
+        return None if value != value else value
+    return None if value is None or str(value) in ("<NA>", "NaT") else str(value)
+
+
+def _distinct(column: Any) -> tuple[list[Level | None], np.ndarray]:
+    """The distinct values, and each entry's index among them."""
+    # NumPy would turn a NaN among strings into text.
+    values = np.asarray(column, object if isinstance(column, list | tuple) else None)
+    if values.dtype.kind == "O":
+        seen: dict[Any, int] = {}
+        codes = np.array([seen.setdefault(value, len(seen)) for value in values.flat], int)
+        distinct = list(seen)
+    else:
+        unique, codes = np.unique(values, return_inverse=True)
+        distinct = list(unique)
+    codes = np.where(np.ma.getmask(column), -1, codes.reshape(values.shape))
+    return [*map(as_level, distinct), None], codes
+
+
+def _listed(values: Any) -> str:
+    shown = ", ".join(map(repr, list(values)[:12]))
+    return shown + (f" and {len(values) - 12} more" if len(values) > 12 else "")

@@ -1,0 +1,84 @@
+"""Decide which points are present, and which series cannot be fitted at all."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsplines._backend.arithmetic import divide_or_zero, greater, lesser, reduce_together
+from jaxsplines._data.status import Status, flag, has
+
+
+class Points(NamedTuple):
+    """The data of a tile, each `(series, n)`, where series may share a leaf."""
+
+    x: Array
+    y: Array
+    weights: Array
+    """May also have one column, for equal weights."""
+
+    @property
+    def series(self) -> int:
+        return max(len(array) for array in self)
+
+    @property
+    def present(self) -> Array:
+        """Where a point counts. Comparisons with NaN are false."""
+        return (self.weights > 0) & ~jnp.isnan(self.x) & ~jnp.isnan(self.y)
+
+    def made_safe(self, level: Array, failed: Array, breaks: Array) -> "Points":
+        """Finite data, with `level` taken off y, and no weight on what does not count."""
+        used = self.present & ~failed[:, None]
+        # x keeps its own shape, so that a shared grid stays shared.
+        placed = jnp.isfinite(self.x)
+        if len(self.x) == len(used):
+            placed &= used
+        return Points(
+            jnp.where(placed, self.x, lax.stop_gradient(breaks[:, :1])),
+            jnp.where(used, self.y - level[:, None], 0),
+            jnp.where(used, self.weights, 0),
+        )
+
+
+def equal_weights(like: Array) -> Array:
+    """Weights of 1. The barrier keeps XLA from folding sums of a million of them, slowly."""
+    return lax.optimization_barrier(jnp.ones((1,) * like.ndim, like.dtype))
+
+
+class Screening(NamedTuple):
+    """What one pass over the points tells about each series; every field is `(series,)`."""
+
+    n_points: Array
+    total_weight: Array
+    level: Array
+    """The weighted mean of y."""
+    status: Array
+
+    @property
+    def failed(self) -> Array:
+        return has(self.status, Status.FAILED)
+
+
+def screen(points: Points, series: int = 1) -> Screening:
+    """Count the points of at least this many series, and flag faults that rule out any fit."""
+    x, y, weights = points = lax.stop_gradient(points)
+    present = points.present
+    count, total_weight, total, lowest, highest, least_weight = reduce_together(
+        (present.astype(jnp.int32), lax.add, 0),
+        (jnp.where(present, weights, 0), lax.add, 0),
+        (jnp.where(present, weights * y, 0), lax.add, 0),
+        (jnp.where(present, x, jnp.inf), lesser, jnp.inf),
+        (jnp.where(present, x, -jnp.inf), greater, -jnp.inf),
+        (jnp.where((weights < 0) & ~jnp.isnan(x) & ~jnp.isnan(y), weights, 0), lesser, 0),
+    )
+    negative = least_weight < 0
+    infinite = ~jnp.isfinite(total) | (lowest == -jnp.inf) | (highest == jnp.inf)
+    status = (
+        flag((count == 0) & ~negative, Status.NO_DATA)
+        | flag(lowest == highest, Status.CONSTANT_X)
+        | flag(negative, Status.NEGATIVE_WEIGHT)
+        | flag(infinite, Status.INFINITE_VALUE)
+    )
+    level = divide_or_zero(jnp.where(infinite, 0, total), total_weight)
+    fields = count, total_weight, level, status
+    return Screening(*(jnp.broadcast_to(a, max(series, points.series)) for a in fields))

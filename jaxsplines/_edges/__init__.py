@@ -1,1 +1,0 @@
-"""Where the library meets tables, files, plots and other optional packages."""

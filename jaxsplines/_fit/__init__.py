@@ -1,0 +1,1 @@
+"""`fit`, and what every fitter does before and after its solve."""

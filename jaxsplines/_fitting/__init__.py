@@ -1,1 +1,0 @@
-"""The fitters, and the `Fit` that they return."""

@@ -1,0 +1,1 @@
+"""`fit_free_knots` and `fit_adaptive`: least squares in the knots too."""

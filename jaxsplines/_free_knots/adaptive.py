@@ -1,0 +1,134 @@
+"""Choose the number of knots together with their positions."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsplines._backend.series_map import map_series
+from jaxsplines._bspline.space import Space
+from jaxsplines._data.arrays import as_array, batch_shape, to_device, whole_number, with_rank
+from jaxsplines._data.points import Points
+from jaxsplines._data.report import report
+from jaxsplines._data.samples import as_samples
+from jaxsplines._data.status import Status, flag
+from jaxsplines._free_knots.changes import standardise
+from jaxsplines._free_knots.descent import NEGLIGIBLE_RSS, Placement
+from jaxsplines._free_knots.estimate import Found, fit_found
+from jaxsplines._free_knots.free_knots import GAUSS_NEWTON_STEPS
+from jaxsplines._free_knots.objective import TileLandscape, footprint
+from jaxsplines._free_knots.search import (
+    DEFAULT_ROUNDS,
+    SURPLUS,
+    Origin,
+    relocations,
+    search,
+    walk,
+)
+from jaxsplines._results.fit import Fit
+from jaxsplines._results.task import Task, prepare
+from jaxsplines._splines.bsplines import BSplineBasis
+from jaxsplines._splines.spline import MAX_DEGREE
+
+# To BIC, a fit that leaves less than this share of y's sum of squares is perfect.
+_PERFECT_RSS = 1e-11
+# A smaller difference in BIC is no evidence for more knots.
+_BIC_TIE = 2.0
+# A curve that swings far between the points must fit this many times better than a tame one.
+_WILD_HANDICAP = 2.0
+
+
+def fit_adaptive(
+    x: Any,
+    y: Any,
+    *,
+    degree: int = 3,
+    max_knots: int = 20,
+    max_rss: Any = None,
+    weights: Any = None,
+    rounds: int = DEFAULT_ROUNDS,
+) -> Fit:
+    """For each series, a free-knot spline with as many knots as it needs.
+
+    That is the fewest that reach `max_rss`, or else the fewest within 2 of the best BIC. A knot
+    counts as two parameters, and the penalty of p parameters on n points grows by
+    `n / (n - p - 1)`, so that short series are not interpolated. `fit.n_knots` has the numbers;
+    `fit.knots` and `fit.coefficients` are padded with NaN. In all else it is like `fit_free_knots`.
+
+    Args:
+        x: `(n,)` or `(..., n)`: numbers, timestamps or dates.
+        y: `(..., n)`. The leading axes of all arguments index series, and broadcast.
+        degree: 1 or more.
+        max_knots: The most that a series may get. The time taken grows with it.
+        max_rss: `(...)`: a bound on `sum(w * r**2)`, like FITPACK's `s`. A series that cannot
+            reach it gets its closest fit, flagged `Status.NOT_CONVERGED`.
+        weights: `(n,)` or `(..., n)`.
+        rounds: How often the search tries knots in other places. More are slower and surer.
+
+    Example:
+        >>> import jaxsplines as js, numpy as np
+        >>> x = np.linspace(0, 10, 41)
+        >>> js.fit_adaptive(x, [np.abs(x - 3.1), x], degree=1, max_knots=3).n_knots.tolist()
+        [1, 0]
+    """
+    degree = whole_number(degree, "degree", 1, MAX_DEGREE)
+    basis = BSplineBasis(whole_number(max_knots, "max_knots", 1), degree, placement="uniform")
+    x, y, weights = as_samples(x, y, weights)
+    bound = None if max_rss is None else as_array(max_rss, "max_rss")[..., None]
+    rank = len(batch_shape(x=x, y=y, weights=weights, max_rss=bound))
+    task = prepare(x, with_rank(y, rank), weights, basis)
+    bound = None if bound is None else to_device(with_rank(bound, rank), task.data.y.dtype)
+    result = fit_found(task, _find(whole_number(rounds, "rounds"), task, bound), counted=True)
+    report(result.status)
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _find(rounds: int, task: Task, bound: Array | None) -> Found:
+    space, data, most = task.space, task.data, task.basis.n_knots
+    dtype = data.y.dtype
+    moves = [*walk(Origin.LATEST, most + SURPLUS, 0), *relocations(rounds)]
+
+    def kernel(points: Points, domain: Array, bound: Array | None) -> Found:
+        series = max(points.series, len(domain), 1 if bound is None else len(bound))
+        domain = jnp.broadcast_to(domain, (series, 2))
+        landscape = TileLandscape(space, float(jnp.finfo(dtype).eps), *standardise(points, domain))
+        if bound is None:
+            choose = functools.partial(_by_bic, space, points.present.sum(axis=1, keepdims=True))
+        else:
+            squares = landscape.norm[:, None] ** 2
+            target = jnp.where(squares > 0, bound / squares + NEGLIGIBLE_RSS, jnp.inf)
+            choose = functools.partial(_by_bound, space, target)
+        end = search(landscape, jnp.ones((series, most)), moves, choose, GAUSS_NEWTON_STEPS)
+        status = end.status
+        if bound is not None:
+            status |= flag(end.best.rss > target[:, 0], Status.NOT_CONVERGED)
+            status = jnp.where(bound[:, 0] >= 0, status, jnp.int32(Status.INVALID_SETTING))
+        return Found(end.best.knots, status)
+
+    domain = task.breaks()[0][..., :: space.spans]
+    arrays = lax.stop_gradient((data.points, domain, bound))
+    size = footprint(dataclasses.replace(space, spans=space.spans + SURPLUS), data.points)
+    return map_series(kernel, *arrays, rank=data.rank, dtype=dtype, footprint=size)
+
+
+def _eligible_rss(space: Space, records: Placement) -> Array:
+    """The RSS of each count up to the most allowed, with the handicap of wild curves."""
+    rss = jnp.maximum(records.rss, NEGLIGIBLE_RSS)
+    return jnp.where(records.wild > 0, _WILD_HANDICAP * rss, rss)[:, : space.spans]
+
+
+def _by_bic(space: Space, n_points: Array, records: Placement) -> Array:
+    rss = jnp.maximum(_eligible_rss(space, records), _PERFECT_RSS)
+    parameters = space.degree + 1 + 2 * jnp.arange(space.spans)[None]
+    freedom = n_points - parameters - 1
+    bic = n_points * (jnp.log(rss) + jnp.log(n_points) * parameters / freedom)
+    bic = jnp.where(freedom > 0, bic, jnp.inf)
+    return jnp.maximum(bic, bic.min(axis=1, keepdims=True) + _BIC_TIE).argmin(axis=1)
+
+
+def _by_bound(space: Space, target: Array, records: Placement) -> Array:
+    return jnp.maximum(_eligible_rss(space, records), target).argmin(axis=1)

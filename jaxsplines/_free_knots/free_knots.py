@@ -1,0 +1,179 @@
+"""Least squares over the knots as well as the coefficients."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+
+from jaxsplines._backend.series_map import map_series
+from jaxsplines._data.arrays import float_dtype, is_traced, to_device, whole_number, with_rank
+from jaxsplines._data.points import Points
+from jaxsplines._data.pytrees import replace
+from jaxsplines._data.report import report
+from jaxsplines._data.samples import as_samples
+from jaxsplines._data.status import Status, flag
+from jaxsplines._fit.regression import fit_task
+from jaxsplines._free_knots.changes import standardise
+from jaxsplines._free_knots.descent import NEGLIGIBLE_RSS, in_order, settle, where_rows
+from jaxsplines._free_knots.estimate import Found, KnotHistory, fit_found
+from jaxsplines._free_knots.objective import BatchLandscape, Landscape, TileLandscape, footprint
+from jaxsplines._free_knots.search import (
+    DEFAULT_ROUNDS,
+    SURPLUS,
+    Origin,
+    relocations,
+    search,
+    walk,
+)
+from jaxsplines._results.fit import Fit
+from jaxsplines._results.task import Task, prepare
+from jaxsplines._splines.basis import Basis, require_basis
+
+GAUSS_NEWTON_STEPS = 100
+_OTHER_STEPS = 300
+
+
+class _Settings(NamedTuple):
+    optimizer: optax.GradientTransformation | None
+    steps: int
+    search: bool
+    rounds: int
+    shared: bool
+    history: bool
+
+
+def fit_free_knots(
+    x: Any,
+    y: Any,
+    basis: Basis,
+    *,
+    weights: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
+    steps: int | None = None,
+    search: bool = True,
+    rounds: int = DEFAULT_ROUNDS,
+    shared: bool = False,
+    history: bool = False,
+) -> Fit:
+    """Minimise `sum(w * (y - f(x))**2)` over the knots of f as well as its coefficients.
+
+    A deterministic search inserts, removes and relocates knots, and a descent settles the best
+    that it finds. The RSS is never above that of `basis` itself. Knots may coincide, which is how
+    a spline makes a kink or a jump, but are not placed so that the curve spikes between points.
+    They count in `edf`, widen the bands, and are differentiated implicitly at their optimum.
+
+    Args:
+        x: `(n,)` or `(..., n)`: numbers, timestamps or dates.
+        y: `(..., n)`. The leading axes of all arguments index series, and broadcast.
+        basis: The space, the number of knots and their first positions. It must be continuous
+            and not periodic.
+        weights: `(n,)` or `(..., n)`.
+        optimizer: Any Optax transformation, for the descent; by default `gauss_newton`. Each
+            new one is compiled afresh, so keep it if you call again.
+        steps: Of the descent: by default up to 100, or 300 with an `optimizer`. A series that
+            needs more is flagged `Status.NOT_CONVERGED`.
+        search: False only descends from the basis' own knots, to the nearest minimum.
+        rounds: How often the search tries knots in other places. More are slower and surer.
+        shared: One domain and one set of knots, which minimise the total RSS of the batch.
+        history: Whether to record `fit.history.rss` and `fit.history.knots`.
+
+    Example:
+        >>> import jaxsplines as js
+        >>> x = np.linspace(0, 10, 41)
+        >>> fit = js.fit_free_knots(x, np.abs(x - 3.1), js.BSplineBasis(1, degree=1))
+        >>> fit.knots.round(3).tolist()
+        [3.1]
+    """
+    if optimizer is not None and not hasattr(optimizer, "update"):
+        raise TypeError(
+            f"optimizer must be an Optax transformation such as optax.adam(0.05), got {optimizer}."
+        )
+    if steps is None:
+        steps = GAUSS_NEWTON_STEPS if optimizer is None else _OTHER_STEPS
+    steps, rounds = whole_number(steps, "steps"), whole_number(rounds, "rounds")
+    settings = _Settings(optimizer, steps, bool(search), rounds, bool(shared), bool(history))
+    require_basis(basis)
+    start = _placed_on_all(x, y, weights, basis) if shared else basis
+    task = replace(prepare(x, y, weights, start), points_outside=basis._domain is not None)
+    space = task.space
+    if space.ends == "periodic" or space.multiplicity > space.degree:
+        raise ValueError(
+            "Free knots need a continuous spline that is not periodic: use NaturalBasis, or "
+            "BSplineBasis with degree 1 or more and continuity 0 or more. Knots that coincide "
+            "will still make a jump where the data have one."
+        )
+    if task.basis.n_knots == 0:
+        result = fit_task(task)
+    else:
+        result = fit_found(task, _find(settings, task), shared=settings.shared)
+    report(result.status)
+    return result
+
+
+def _placed_on_all(x: Any, y: Any, weights: Any, basis: Basis) -> Basis:
+    """The basis placed on the x of all series together."""
+    if any(leaf.size > leaf.shape[-1] for leaf in jax.tree.leaves(basis)):
+        raise ValueError("shared=True needs one domain and one set of knots, not one per series.")
+    if basis.is_placed:
+        return basis
+    x, y, weights = as_samples(x, y, weights)
+    dtype = float_dtype(x, y, weights)
+    if weights is not None:
+        module: Any = jnp if is_traced(weights) else np
+        rank = max(x.ndim, weights.ndim) - 1
+        x, used = with_rank(x, rank), with_rank(module.asarray(weights), rank) > 0
+        used = used.any(tuple(a for a in range(rank) if x.shape[a] == 1), keepdims=True)
+        weights = to_device(module.broadcast_to(used, x.shape).ravel(), dtype)
+    return basis._place(x.reshape(-1), weights, dtype)[0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _find(settings: _Settings, task: Task) -> Found:
+    space, data, dtype = task.space, task.data, task.data.y.dtype
+    points, breaks = lax.stop_gradient((data.points, task.breaks()[0]))
+    optimise, resolution = functools.partial(_optimise, settings), float(jnp.finfo(dtype).eps)
+    ends = slice(None, None, space.spans)
+    if settings.shared:
+        landscape = BatchLandscape.of(space, points, breaks[..., ends])
+        found = optimise(landscape, breaks.reshape(1, -1), (landscape.norm**2).sum()[None])
+        return jax.tree.map(lambda a: a.reshape((1,) * data.rank + a.shape[1:]), found)
+
+    def kernel(points: Points, breaks: Array) -> Found:
+        breaks = jnp.broadcast_to(breaks, (max(points.series, len(breaks)), breaks.shape[1]))
+        landscape = TileLandscape(space, resolution, *standardise(points, breaks[:, ends]))
+        return optimise(landscape, breaks, landscape.norm**2)
+
+    size = footprint(dataclasses.replace(space, spans=space.spans + SURPLUS), points)
+    return map_series(kernel, points, breaks, rank=data.rank, dtype=dtype, footprint=size)
+
+
+def _optimise(settings: _Settings, landscape: Landscape, breaks: Array, squares: Array) -> Found:
+    """The best knots of each row, starting from its breaks; `squares` is the unit of its RSS."""
+    optimizer, steps = settings.optimizer, settings.steps
+    knots = (breaks[:, 1:-1] - breaks[:, :1]) / (breaks[:, -1:] - breaks[:, :1])
+    knots, count = in_order(knots, jnp.ones_like(knots, bool)), knots.shape[1]
+    moves = [*walk(Origin.NONE, count + SURPLUS, count), *relocations(settings.rounds)]
+    run_search = functools.partial(search, landscape, knots, moves, lambda _: count)
+    descend = functools.partial(settle, landscape, steps=steps, optimizer=optimizer)
+    if not settings.search:
+        end = descend(knots)
+    elif optimizer is None:
+        end = run_search(steps)
+    else:
+        route = run_search(0)
+        end = descend(route.best.knots)
+        joined = jax.tree.map(lambda a, b: jnp.concatenate([a, b[1:]]), route.path, end.path)
+        end = end._replace(path=joined)
+
+    start, path = jax.tree.map(lambda a: a[0], end.path), end.path
+    # Only a wild start can beat the best tame curve.
+    start_wins = (start.wild > end.best.wild) & (start.rss < end.best.rss - NEGLIGIBLE_RSS)
+    knots = where_rows(start_wins, start.knots, end.best.knots)
+    history = KnotHistory(jnp.maximum(path.rss.T, 0) * squares[:, None], path.knots.swapaxes(0, 1))
+    status = end.status | flag(start_wins, Status.ILL_CONDITIONED)
+    return Found(knots, status, history if settings.history else None)

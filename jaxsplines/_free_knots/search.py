@@ -1,0 +1,135 @@
+"""The discrete search for knots: insert one or remove one, and descend a little each time.
+
+Descent cannot carry a knot past others to where it is needed, but these moves can. All rows
+follow one schedule, and spare knots are parked, so the whole search is one loop of fixed shapes.
+"""
+
+import enum
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsplines._backend.arithmetic import lookup, pad_axis
+from jaxsplines._free_knots.changes import trial_knots
+from jaxsplines._free_knots.descent import (
+    NEGLIGIBLE_RSS,
+    Placement,
+    Settled,
+    in_order,
+    settle,
+    where_rows,
+)
+from jaxsplines._free_knots.objective import Landscape
+
+SURPLUS = 4
+"""How many knots too many a search may use on its way."""
+DEFAULT_ROUNDS = 6
+_STEPS_PER_MOVE = 4
+# Each round passes through these numbers of surplus knots, from the best knots so far.
+_ROUNDS = ((-1, 1), (1, -1), (-2, 2), (-1, 1), (1, -1), (3,))
+# Rounds perturb their scores by log-normal factors of this spread, so as not to repeat.
+_TEMPERATURE = 1.5
+
+
+class Origin(enum.IntEnum):
+    """The knots from which a move starts."""
+
+    LATEST = 0
+    BEST = 1
+    NONE = 2
+
+
+class Move(NamedTuple):
+    change: int
+    """In the number of knots: -1, 0 or 1."""
+    origin: Origin = Origin.LATEST
+    temperature: float = 0.0
+
+
+def walk(origin: Origin, *counts: int, temperature: float = 0.0) -> list[Move]:
+    """Moves through these counts of knots, relative to that of the origin."""
+    legs = itertools.pairwise((0, *counts))
+    changes = [1 if end > start else -1 for start, end in legs for _ in range(abs(end - start))]
+    origins = [origin] + [Origin.LATEST] * (len(changes) - 1)
+    return [Move(*pair, temperature) for pair in zip(changes, origins, strict=True)]
+
+
+def relocations(rounds: int) -> list[Move]:
+    """Moves that try the least useful knots in other places."""
+    detours = itertools.islice(itertools.cycle(_ROUNDS), rounds)
+    return [m for d in detours for m in walk(Origin.BEST, *d, 0, temperature=_TEMPERATURE)]
+
+
+def search(
+    landscape: Landscape,
+    start: Array,
+    moves: list[Move],
+    choose: Callable[[Placement], Array | int],
+    final_steps: int,
+) -> Settled:
+    """Follow a schedule, keep the best placement of every number of knots, and settle one.
+
+    Args:
+        start: `(rows, K)` knots, from which the search descends first. It has room for `SURPLUS`
+            more.
+        choose: Maps those records, `(rows, counts)`, to the count that each row wants.
+
+    Returns:
+        The final descent. Its path begins with the start and the choice after each move.
+    """
+    rows, wanted = start.shape
+    capacity = wanted + SURPLUS
+    slots, counts = jnp.arange(capacity)[None], jnp.arange(capacity + 1)[None]
+    # The final descent is one more move, because a loop of its own would be compiled apart.
+    moves = [Move(0), *moves, Move(0, Origin.BEST)]
+    steps = [_STEPS_PER_MOVE] * (len(moves) - 1) + [final_steps]
+
+    def changed(knots: Array, change: Array, factors: Array) -> Array:
+        count = (knots < 1).sum(axis=1, keepdims=True)
+        costs, gains = landscape.change_scores(knots, change > 0)
+        costs = jnp.where(slots < count, (costs + NEGLIGIBLE_RSS) * factors, jnp.inf)
+        kept = slots < costs.argmin(axis=1, keepdims=True)
+        fewer = jnp.where(kept, knots, pad_axis(knots, -1, 1, axis=1))
+
+        gains = jnp.nan_to_num(gains).reshape(rows, capacity, -1) * factors[..., None]
+        gains = jnp.where((slots <= count)[..., None], gains, -1).reshape(rows, -1)
+        new = lookup(trial_knots(knots), gains.argmax(axis=1, keepdims=True))
+        more = jnp.where(slots == count, new, knots)
+        return in_order(lax.select_n(change + 1, fewer, knots, more), slots < count + change)
+
+    def advance(carry: tuple, move: tuple) -> tuple[tuple, tuple]:
+        (end, best, records), (change, origin, factors, limit) = carry, move
+        knots = lax.select_n(origin, end.best.knots, best, jnp.ones_like(best))
+        knots = changed(knots, change, factors[None])
+        end = settle(landscape, knots, max(steps), stop_after=limit)
+        found = jax.tree.map(lambda a: a[:, None], end.best)
+        better = counts == (knots < 1).sum(axis=1, keepdims=True)
+        records = where_rows(better & (found.loss < records.loss - NEGLIGIBLE_RSS), found, records)
+        chosen = jax.tree.map(lambda a: a[jnp.arange(rows), choose(records)], records)
+        return (end, chosen.knots, records), (jax.tree.map(lambda a: a[0], end.path), chosen)
+
+    changes, origins, temperatures = zip(*moves, strict=True)
+    # NumPy keeps this generator's stream the same in every release.
+    noise = np.random.RandomState(0).normal(size=(len(moves), capacity))
+    factors = np.exp(np.array(temperatures)[:, None] * noise).astype(start.dtype)
+    schedule = np.array(changes, np.int32), np.array(origins, np.int32), factors, np.array(steps)
+    knots = jnp.pad(start, ((0, 0), (0, SURPLUS)), constant_values=1)
+    records = Placement.untried(jnp.repeat(jnp.ones_like(knots)[:, None], capacity + 1, axis=1))
+    carry = Settled.untried(knots, max(steps)), knots, records
+    (end, _, _), (firsts, route) = lax.scan(advance, carry, schedule)
+
+    def trimmed(placement: Placement) -> Placement:
+        return placement._replace(knots=placement.knots[..., :wanted])
+
+    path = jax.tree.map(
+        lambda a, b, c: jnp.concatenate([a[:1], b[:-1], c[1 : final_steps + 1]]),
+        firsts,
+        route,
+        end.path,
+    )
+    return Settled(trimmed(end.best), end.converged, trimmed(path))

@@ -1,0 +1,1 @@
+"""`interpolate`: the spline through every point."""

@@ -1,0 +1,197 @@
+"""The spline that passes through every point."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsplines._backend.series_map import map_series
+from jaxsplines._bspline.space import Space
+from jaxsplines._bspline.tails import Tails
+from jaxsplines._data.arrays import (
+    AnyArray,
+    batch_shape,
+    float_dtype,
+    is_traced,
+    one_of,
+    to_device,
+    whole_number,
+    with_rank,
+)
+from jaxsplines._data.axis import Axis
+from jaxsplines._data.report import report
+from jaxsplines._data.samples import as_samples
+from jaxsplines._data.status import Status, flag, has
+from jaxsplines._interpolate import collocation
+from jaxsplines._interpolate.cubic import cubic_coefficients
+from jaxsplines._interpolate.nodes import Nodes, as_nodes, differ
+from jaxsplines._results.rounding import flag_coarse_x, flag_crowded_x
+from jaxsplines._solve.least_squares import accuracy_limits
+from jaxsplines._solve.ragged_periodic import RaggedCycle
+from jaxsplines._splines.spline import MAX_DEGREE, TAILS, Spline, spline_on_axis
+
+_BOUNDARIES = ("not-a-knot", "natural", "clamped", "periodic")
+# Two y count as one value if they differ by less than this many roundings of the largest y.
+_ROUNDINGS = 64
+
+
+def interpolate(x: Any, y: Any, *, degree: int = 3, boundary: str = "not-a-knot") -> Spline:
+    """For each series, the spline through its points, as SciPy's `make_interp_spline` has it.
+
+    Points may be unsorted, and may repeat. A point with NaN or a mask is absent. Too few
+    points for the degree get the polynomial of the lowest degree that passes through them.
+
+    Args:
+        x: `(n,)` or `(..., n)`: numbers, timestamps or dates.
+        y: `(..., n)`. The leading axes of both index series, and broadcast.
+        degree: From 0, which holds each value until the next point, to 15.
+        boundary: `"not-a-knot"` leaves out the outermost knots. At the ends, `"natural"` makes
+            the highest `degree // 2` continuous derivatives zero (a cubic's second) and
+            `"clamped"` the lowest (its slope). With `"periodic"`, the last point closes the
+            period and must repeat the first y.
+
+    Raises:
+        ValueError: In an eager call, if no series could be interpolated. If only some could
+            not, those are NaN, and a `FitWarning` gives their count and the cause.
+
+    Example:
+        >>> import jaxsplines as js
+        >>> y = [[0, 1, 8, 27], [0, 1, 4, float("nan")]]
+        >>> js.interpolate([0, 1, 2, 3], y)([1.5]).round(4).tolist()
+        [[3.375], [2.25]]
+    """
+    degree = whole_number(degree, "degree", 0, MAX_DEGREE)
+    boundary = one_of(boundary, "boundary", _BOUNDARIES)
+    x, y, _ = as_samples(x, y, None)
+    rank, dtype = len(batch_shape(x=x, y=y)), float_dtype(x, y)
+    x, y = with_rank(x, rank), with_rank(y, rank)
+    axis = Axis.for_points(x, y, None, dtype)
+    axis = Axis(with_rank(axis.origin, rank), axis.dates)
+    offsets = axis.offsets(x, np.float64 if _has_more_digits(x, dtype) else dtype)
+    shared = x.size == x.shape[-1] < y.size and _is_complete(y)
+    method = _Interpolation(degree, boundary, shared, dtype)
+    knot_vector, coefficients, status = _interpolate(
+        method, rank, is_traced(y), _with_all_digits(offsets, dtype), _with_all_digits(y, dtype)
+    )
+    report(status, where="")
+    return spline_on_axis(axis, knot_vector, coefficients, degree, method.tails)
+
+
+def _is_complete(y: AnyArray) -> bool:
+    lowest = y.min()
+    return not is_traced(lowest) and not np.isnan(lowest)
+
+
+def _has_more_digits(array: AnyArray, dtype: np.dtype) -> bool:
+    return isinstance(array, np.ndarray) and array.dtype.itemsize > dtype.itemsize
+
+
+def _with_all_digits(array: AnyArray, dtype: np.dtype) -> Array:
+    """On the device; as `(..., 2 * n)` halves of float64 if `dtype` would round it.
+
+    The slope between two close points magnifies their rounding, and spreads it to the curve.
+    """
+    if not _has_more_digits(array, dtype):
+        return to_device(array, dtype)
+    return to_device(np.ascontiguousarray(array, np.float64).view(np.uint32), np.uint32)
+
+
+def _joined(array: Array) -> Array:
+    if array.dtype != jnp.uint32:
+        return array
+    return lax.bitcast_convert_type(array.reshape(len(array), -1, 2), jnp.float64)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Interpolation:
+    """The kernel, and what is static about it."""
+
+    degree: int
+    boundary: str
+    shared: bool
+    """Whether all series have the same nodes, and so one knot vector."""
+    dtype: np.dtype
+
+    @property
+    def tails(self) -> Tails:
+        if self.boundary == "natural" and self.degree > 1:
+            return Tails("taylor", self.degree // 2)
+        return TAILS["periodic" if self.boundary == "periodic" else "polynomial"]
+
+    def __call__(self, x: Array, y: Array) -> tuple[Array, Array, Array]:
+        """The knot vectors, coefficients and flags of a tile."""
+        was_rounded = self.dtype == np.float32 and x.dtype != jnp.uint32
+        x, y, limits = _joined(x), _joined(y), jnp.finfo(self.dtype)
+        if (missing := max(self.degree, 1) + 1 - x.shape[1]) > 0:
+            x, y = (jnp.pad(a, ((0, 0), (0, missing)), constant_values=jnp.nan) for a in (x, y))
+        tolerance = _ROUNDINGS * float(limits.eps)
+        nodes = as_nodes(x, y, shared=self.shared, tolerance=tolerance)
+        knot_vector, coefficients = self._solve(nodes)
+
+        first, last, ends = nodes.y[:, :1], nodes.y[:, -1:], nodes.x[:, :: x.shape[1] - 1]
+        variance = ((nodes.y - first) ** 2).mean(axis=1, keepdims=True)
+        swing = accuracy_limits(Space(self.degree, 1), self.dtype).swing
+        modest = jnp.abs(coefficients - first) <= swing * jnp.sqrt(lax.stop_gradient(variance))
+        status = flag(~modest.all(axis=1), Status.ILL_CONDITIONED)
+        if self.dtype == np.float32:
+            status |= flag_crowded_x(nodes.x)
+        if was_rounded:
+            status |= flag_coarse_x(
+                *lax.stop_gradient((nodes.x, jnp.ones((1, 1)), jnp.zeros(1), ends))
+            )
+        if self.boundary == "periodic":
+            open_ended = differ(first, last, nodes.y, tolerance)[:, 0]
+            status = jnp.where(open_ended, jnp.int32(Status.TIED_X), status)
+        largest = jnp.maximum(
+            jnp.abs(ends).max(axis=1), jnp.abs(first[:, 0]) + variance[:, 0] ** 0.5
+        )
+        status = jnp.where(largest > limits.max, jnp.int32(Status.INFINITE_VALUE), status)
+        status = jnp.where(nodes.status != 0, nodes.status, status)
+        failed = has(status, Status.FAILED)[:, None]
+        if not self.shared:
+            knot_vector = jnp.where(failed, jnp.nan, knot_vector)
+        return knot_vector, jnp.where(failed, jnp.nan, coefficients), status
+
+    def on_any_tile(self, x: Array, y: Array) -> tuple[Array, Array, Array]:
+        """The same, for y that the host could not check: a complete tile shares its equations."""
+        if not len(x) == 1 < len(y):
+            return self(x, y)
+
+        def together() -> tuple[Array, Array, Array]:
+            knot_vector, coefficients, status = dataclasses.replace(self, shared=True)(x, y)
+            failed = has(status, Status.FAILED)[:, None]
+            return jnp.where(failed, jnp.nan, knot_vector), coefficients, status
+
+        return lax.cond(jnp.isnan(y.sum()), lambda: self(x, y), together)
+
+    def _solve(self, nodes: Nodes) -> tuple[Array, Array]:
+        degree, boundary = self.degree, self.boundary
+        breaks = collocation.interpolation_breaks(nodes, degree, boundary)
+        if boundary == "periodic":
+            cycle = RaggedCycle(degree, breaks.shape[1] - 1, ends="periodic")
+            return cycle.knot_vector(breaks), collocation.periodic_coefficients(
+                nodes, cycle, breaks
+            )
+        knot_vector = jnp.pad(breaks, ((0, 0), (degree, degree)), mode="edge")
+        if degree <= 1:
+            return knot_vector, nodes.y
+        if degree == 3:
+            return knot_vector, cubic_coefficients(nodes, knot_vector, boundary)
+        return knot_vector, collocation.coefficients_with_ends(nodes, knot_vector, degree, boundary)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _interpolate(
+    method: _Interpolation, rank: int, traced: bool, x: Array, y: Array
+) -> tuple[Array, Array, Array]:
+    length = y.shape[-1] // (2 if y.dtype == jnp.uint32 else 1)
+    footprint = length // 2 if method.shared else 2 * length
+    over_series = functools.partial(map_series, rank=rank, dtype=method.dtype, footprint=footprint)
+    if not method.shared:
+        return over_series(method.on_any_tile if traced else method, x, y)
+    knot_vector = over_series(lambda x: method(x, jnp.zeros((1, length)))[0], x)
+    return knot_vector, *over_series(lambda x, y: method(x, y)[1:], x, y)

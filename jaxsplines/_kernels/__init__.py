@@ -1,1 +1,0 @@
-"""Numerical kernels on plain arrays. They import nothing from the layers above."""

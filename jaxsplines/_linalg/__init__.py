@@ -1,0 +1,1 @@
+"""Banded and dense factorisations, for many small matrices at once."""

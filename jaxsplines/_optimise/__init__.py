@@ -1,0 +1,1 @@
+"""Optimisers that know nothing of splines, and run on many series at once."""

@@ -1,0 +1,139 @@
+"""Damped Gauss-Newton steps, as an Optax transformation."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from jaxsplines._backend.arithmetic import divide_or_zero, einsum
+from jaxsplines._linalg.dense import solve_definite
+
+# A change in the gradient tells of curvature only if its cosine with the step exceeds this.
+_LEAST_ALIGNMENT = 0.1
+# Every parameter is damped as if its gradient were at least this share of the largest.
+_LEAST_DAMPING = 0.03
+
+
+class Iterate(NamedTuple):
+    """Flattened parameters, and the loss near them."""
+
+    params: Array
+    value: Array
+    gradient: Array
+    curvature: Array
+
+
+class GaussNewtonState(NamedTuple):
+    best: Iterate
+    missed: Array
+    """An estimate of the curvature that the Gauss-Newton matrix leaves out."""
+    radius: Array
+
+
+def rounding_of(value: Array) -> Array:
+    """The change in a sum of squares that its own evaluation could cause."""
+    return jnp.finfo(value.dtype).eps ** (2 / 3) * jnp.abs(value)
+
+
+def gauss_newton(radius: float = 0.5) -> optax.GradientTransformationExtraArgs:
+    """Levenberg-Marquardt steps for a loss `sum(r**2)` of a few parameters.
+
+    Each step solves `(2 J'J + D) step = -gradient`, where J is the Jacobian of the residuals r.
+    The damping D learns, from changes in the gradient, which directions bend more than `J'J`
+    says. A step that raises the loss is taken back by the next update, so there is no inner
+    loop, and the last parameters need not be the best: `state.best.params` are, flattened.
+
+    `update` needs the keyword `value`, the loss, and one of `curvature`, the matrix `2 J'J` of
+    the flattened parameters, and `residual_fn`, which maps parameters to r.
+
+    Args:
+        radius: Roughly the farthest that a parameter moves in one step.
+
+    Example:
+        >>> def residuals(p):
+        ...     return jnp.array([p[0] ** 2 - 2, p[0] * p[1] - 1])
+        >>> optimizer, params = gauss_newton(), jnp.ones(2)
+        >>> state = optimizer.init(params)
+        >>> update = jax.jit(optimizer.update, static_argnames="residual_fn")
+        >>> for _ in range(10):
+        ...     value, gradient = jax.value_and_grad(lambda p: (residuals(p) ** 2).sum())(params)
+        ...     step, state = update(gradient, state, params, value=value, residual_fn=residuals)
+        ...     params = optax.apply_updates(params, step)
+        >>> [round(float(p), 4) for p in params]
+        [1.4142, 0.7071]
+    """
+    if not radius > 0:
+        raise ValueError(f"radius must be positive, got {radius}.")
+
+    def init(params: Any) -> GaussNewtonState:
+        flat = ravel_pytree(params)[0]
+        zeros = jnp.zeros_like(flat)
+        matrix, scalar = jnp.outer(zeros, zeros), zeros.sum()
+        return GaussNewtonState(
+            Iterate(flat, scalar + jnp.inf, zeros, matrix), matrix, scalar + radius
+        )
+
+    def update(
+        updates: Any,
+        state: GaussNewtonState,
+        params: Any = None,
+        *,
+        value: Array | None = None,
+        curvature: Array | None = None,
+        residual_fn: Callable[[Any], Array] | None = None,
+        **unused: Any,
+    ) -> tuple[Any, GaussNewtonState]:
+        if params is None or value is None or (curvature is None and residual_fn is None):
+            raise TypeError(
+                "gauss_newton needs more than a gradient: call update(gradient, state, params, "
+                "value=loss, residual_fn=...), or pass curvature in place of residual_fn."
+            )
+        flat, unflatten = ravel_pytree(params)
+        if curvature is None:
+            assert residual_fn is not None
+            jacobian = jax.jacfwd(lambda p: residual_fn(unflatten(p)).ravel())(flat)
+            curvature = 2 * einsum("ni,nj->ij", jacobian, jacobian)
+        trial = Iterate(flat, jnp.asarray(value), ravel_pytree(updates)[0], curvature)
+        state = _judge(state, jax.tree.map(lambda a: a.astype(flat.dtype), trial), radius)
+        return unflatten(_propose(state) - flat), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _judge(state: GaussNewtonState, trial: Iterate, largest_radius: float) -> GaussNewtonState:
+    """Keep the trial if it is better, and learn from it either way."""
+    best = state.best
+    step = trial.params - best.params
+    # Where rounding hides the change in the loss, the gradients still show it.
+    downhill = ((trial.gradient + best.gradient) * step).sum() < 0
+    better = trial.value < best.value + jnp.where(downhill, rounding_of(trial.value), 0)
+
+    def along_step(matrix: Array) -> Array:
+        return (matrix * step[None]).sum(axis=1)
+
+    def rank_one(change: Array) -> Array:
+        bend = (change * step).sum()
+        aligned = bend > _LEAST_ALIGNMENT * jnp.sqrt((change**2).sum() * (step**2).sum())
+        return jnp.where(aligned, divide_or_zero(jnp.outer(change, change), bend), 0)
+
+    change = trial.gradient - best.gradient - along_step((best.curvature + trial.curvature) / 2)
+    missed = state.missed * jnp.where(better, 0.5, 1)
+    missed += rank_one(change - along_step(missed))
+    shorter = jnp.minimum(state.radius / 4, jnp.abs(step).max() / 2)
+    radius = jnp.where(better, jnp.minimum(2 * state.radius, largest_radius), shorter)
+    best = jax.tree.map(lambda new, old: jnp.where(better, new, old), trial, best)
+    return GaussNewtonState(best, missed, radius)
+
+
+def _propose(state: GaussNewtonState) -> Array:
+    """The next parameters to try."""
+    params, _, gradient, curvature = state.best
+    pull = jnp.abs(gradient)
+    damping = divide_or_zero(jnp.maximum(pull, _LEAST_DAMPING * pull.max()), state.radius)
+    matrix = curvature + state.missed + jnp.diag(damping)
+    least = 1e3 * jnp.finfo(matrix.dtype).eps * jnp.diag(matrix)
+    return params - solve_definite(matrix, gradient, least)

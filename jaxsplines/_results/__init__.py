@@ -1,0 +1,1 @@
+"""`Fit`, with its statistics, bands and summaries."""

@@ -1,0 +1,154 @@
+"""What univariate and additive fits have in common."""
+
+import abc
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsplines._data.arrays import is_traced
+from jaxsplines._data.pytrees import select_series
+from jaxsplines._data.status import Status, has
+from jaxsplines._results import response, statistics
+
+
+class AtData(NamedTuple):
+    """A fit at its own points. A Gaussian fit's y has had the offset taken off."""
+
+    samples: Any
+    """Has `y`, and `points`, which take passes over the data to form."""
+    curve: Array
+    offset: Array | None
+
+    @property
+    def link(self) -> Array:
+        return response.shifted(self.curve, self.offset)
+
+
+class BaseFit(abc.ABC):
+    """The flags, statistics and residuals of a batch of fits, and indexing it."""
+
+    status: Array
+    edf: Array
+    family: Any
+    leverage: Any
+    _statistics: Any
+    _kept_loocv: Any
+
+    @abc.abstractmethod
+    def _at_data(self, purpose: str) -> AtData:
+        """Raises for a compact fit, which has no data for that `purpose`."""
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The shape of the leading axes, which index series."""
+        return self.status.shape
+
+    @property
+    def ok(self) -> Array:
+        """True for the series that have no flag."""
+        return self.status == 0
+
+    @property
+    def rss(self) -> Array:
+        """The weighted residual sum of squares, `sum(w * r**2)`."""
+        return self._statistics.rss
+
+    @property
+    def deviance(self) -> Array:
+        """The deviance, which for Gaussian errors is `rss`."""
+        return self._statistics.deviance
+
+    @property
+    def dispersion(self) -> Array:
+        """Pearson's statistic over `n - edf`. Counts that vary as their family says give 1."""
+        return self._statistics.dispersion
+
+    @property
+    def sigma(self) -> Array:
+        """The noise level at weight 1, `sqrt(rss / (n - edf))`; NaN if `edf` is n.
+
+        It is 1 for the binomial and Poisson families.
+        """
+        return self._statistics.sigma
+
+    @property
+    def gcv(self) -> Array:
+        """Generalised cross-validation, `n * rss / (n - edf)**2`; NaN if `edf` is n.
+
+        For the binomial and Poisson families it is UBRE, `(deviance + 2 * edf) / n - 1`.
+        """
+        return self._statistics.gcv
+
+    @property
+    def aic(self) -> Array:
+        """Akaike's criterion as R defines it, with a Gaussian sigma counted as a parameter."""
+        return self._statistics.aic
+
+    @property
+    def bic(self) -> Array:
+        """The Bayesian information criterion as R defines it."""
+        return self._statistics.bic
+
+    @property
+    def r_squared(self) -> Array:
+        """The share of y's weighted variance that the curve explains; 1 for constant y."""
+        return self._statistics.r_squared
+
+    @property
+    def fitted(self) -> Array:
+        """The mean of y at the data, `(..., n)`, with its offset; gaps in y are filled."""
+        return response.expected(self.family, self._at_data("fitted values").link)
+
+    @property
+    def residuals(self) -> Array:
+        """`y - fitted`, unweighted; NaN where a value is missing."""
+        data = self._at_data("residuals")
+        gaussian = self.family == "gaussian"
+        fitted = data.curve if gaussian else response.expected(self.family, data.link)
+        return statistics.difference(data.samples.y, fitted)
+
+    @property
+    def loocv(self) -> Array:
+        """The leave-one-out error, `mean(w * (r / (1 - leverage))**2)`, with any lam held fixed.
+
+        It is infinite if some point alone determines a part of the curve. For the binomial
+        and Poisson families it is the mean deviance, one Newton step from leaving each point out.
+        """
+        if self._kept_loocv is not None:
+            return self._kept_loocv
+        data = self._at_data("loocv")
+        points = data.samples.points
+        if self.family != "gaussian":
+            return response.left_out_deviance(self.family, points, data.link, self.leverage)
+        residuals = statistics.difference(points.y, data.curve)
+        return statistics.leave_one_out_error(points, residuals, self.leverage)
+
+    def __getitem__(self, index: Any) -> Self:
+        return select_series(self, self.batch_shape, index)
+
+    def __len__(self) -> int:
+        if not self.batch_shape:
+            raise TypeError("This fit is a single series, so it has no length.")
+        return self.batch_shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def _failed(self) -> Array:
+        return has(self.status, Status.FAILED)
+
+    def _outcome(self) -> str:
+        """The end of a `repr`."""
+        if not isinstance(self.status, Array | np.ndarray) or is_traced(self.status, self.edf):
+            return ""
+        status, edf = np.asarray(self.status), np.asarray(self.edf)
+        if status.ndim == 0:
+            return f", edf={edf:.4g}, status={Status(int(status)).name}"
+        return f", {status.shape} series, {np.count_nonzero(status)} flagged"
+
+    def _masked(self, values: Array) -> Array:
+        failed = self._failed.reshape(self.batch_shape + (1,) * (values.ndim - self.status.ndim))
+        return jnp.where(failed, jnp.nan, values)

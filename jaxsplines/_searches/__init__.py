@@ -1,1 +1,0 @@
-"""Searches over fits: selection, free knots and additive models."""

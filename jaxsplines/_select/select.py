@@ -1,0 +1,345 @@
+"""Choose among bases, by cross-validation or an information criterion."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsplines._backend.arithmetic import divide_or_zero, safe_sqrt
+from jaxsplines._backend.series_map import map_series
+from jaxsplines._data.arrays import (
+    as_array,
+    batch_shape,
+    is_traced,
+    one_of,
+    whole_number,
+    with_rank,
+)
+from jaxsplines._data.points import Points, Screening, screen
+from jaxsplines._data.pytrees import pytree, replace, select_series, static, without_shared_axes
+from jaxsplines._data.report import report
+from jaxsplines._data.status import Status, flag, has, merge
+from jaxsplines._fit.regression import fit_task
+from jaxsplines._results.fit import Fit
+from jaxsplines._results.task import Data, Task
+from jaxsplines._select.candidates import Stack, kind_of, measure_data, stack
+from jaxsplines._select.folds import deal
+from jaxsplines._select.scoring import Scorer, Scores
+from jaxsplines._solve.design import tile_footprint
+from jaxsplines._solve.sums import unit_of
+from jaxsplines._splines.basis import Basis
+
+_CRITERIA = ("cv", "loocv", "gcv", "aic", "bic")
+_HAVE_STANDARD_ERRORS = ("cv", "loocv")
+_merged = jax.jit(merge)
+
+
+@pytree
+class Selection:
+    """The scores of each candidate on each series, and the choices. `selection[i]` picks series."""
+
+    scores: Array
+    """`(..., candidates)`: lower is better. Infinite where a candidate cannot be scored."""
+    standard_errors: Array
+    """Of the scores; NaN for criteria other than `"cv"` and `"loocv"`."""
+    status: Array
+    """The `Status` flags of each series with its chosen candidate."""
+    _best: Array
+    _pooled: tuple[Array, Array] | None
+    _fit: Fit | None
+    criterion: str = static()
+    _sizes: tuple[int, ...] = static()
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The shape of the leading axes, which index series."""
+        return self.status.shape
+
+    @property
+    def best(self) -> Array:
+        """The index of the chosen candidate: `(...)`, or a scalar if the batch shares it."""
+        return without_shared_axes(self._best, self.batch_shape)
+
+    @property
+    def ok(self) -> Array:
+        """True for the series that have no flag."""
+        return self.status == 0
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """`(candidates,)`: the number of coefficients of each."""
+        return np.array(self._sizes)
+
+    @property
+    def pooled(self) -> tuple[Array, Array]:
+        """The `(candidates,)` scores and standard errors behind a choice with `shared=True`."""
+        if self._pooled is None:
+            raise ValueError("Scores are pooled over the batch only with shared=True.")
+        return without_shared_axes(self._pooled, self.batch_shape)
+
+    @property
+    def fit(self) -> Fit:
+        """Each series fitted, on all its points, in its chosen basis."""
+        if self._fit is None:
+            raise ValueError(
+                "The candidates differ in kind or degree, so no one Fit can hold their fits. "
+                "Fit each choice i by itself: js.fit(x, y[selection.best == i], candidates[i])."
+            )
+        return self._fit
+
+    def compact(self) -> "Selection":
+        """The selection with a fit that no longer refers to the data."""
+        return self if self._fit is None else replace(self, _fit=self._fit.compact())
+
+    def __getitem__(self, index: Any) -> "Selection":
+        return select_series(self, self.batch_shape, index)
+
+    def __repr__(self) -> str:
+        shape = getattr(self.status, "shape", None)
+        return f"Selection({self.criterion} of {len(self._sizes)} candidates, batch shape {shape})"
+
+
+def select(
+    x: Any,
+    y: Any,
+    candidates: Iterable[Basis],
+    *,
+    weights: Any = None,
+    criterion: str = "cv",
+    folds: Any = 10,
+    one_se: bool = False,
+    key: Array | None = None,
+    shared: bool = False,
+) -> Selection:
+    """For each series, the candidate basis whose least-squares fit scores lowest.
+
+    Knots are placed once, on all the data. Cross-validation scores the mean of `w * r**2`
+    over all points, each predicted without its fold. A candidate that cannot predict some
+    point without that point's fold scores infinity. Ties go to the smallest basis.
+
+    Args:
+        x: `(n,)` or `(..., n)`, as for `fit`.
+        y: `(..., n)`.
+        candidates: The bases. Those of one kind and degree share one compilation.
+        weights: `(n,)` or `(..., n)`.
+        criterion: `"cv"` (k-fold), `"loocv"`, `"gcv"`, `"aic"` or `"bic"`.
+        folds: For `"cv"`, a count, or a label for each point: `(n,)` or `(..., n)`.
+        one_se: Take the smallest basis within one standard error of the lowest score.
+        key: Deals the points to a count of folds at random, rather than in turn along x.
+        shared: Make one choice for the whole batch.
+
+    Example:
+        >>> import jaxsplines as js
+        >>> x = np.linspace(0, 1, 41)
+        >>> y = np.stack([x, abs(x - 0.5)])
+        >>> chosen = js.select(x, y, [js.BSplineBasis(k, degree=1) for k in range(4)])
+        >>> chosen.best.tolist(), chosen.fit.n_knots.tolist()
+        ([0, 1], [0, 1])
+    """
+    criterion = one_of(criterion, "criterion", _CRITERIA)
+    if one_se and criterion not in _HAVE_STANDARD_ERRORS:
+        raise ValueError(f'one_se needs criterion="cv" or "loocv"; {criterion} has no errors.')
+    bases = _as_candidates(candidates)
+    x = as_array(x, "x", dates=True)
+    count, largest, labels = _as_folds(folds, key, x) if criterion == "cv" else (0, 0, None)
+    positions = [leaf for basis in bases for leaf in jax.tree.leaves(basis)]
+    widest = max(positions, key=np.ndim, default=None)
+    x = with_rank(x, len(batch_shape(x=x, folds=labels, knots=widest))) if x.ndim else x
+    task = measure_data(x, y, weights)
+    data = task.data
+    batch_shape(y=data.y, folds=labels, knots=widest)
+
+    members: dict[Hashable, list[int]] = {}
+    for index, basis in enumerate(bases):
+        members.setdefault(kind_of(basis), []).append(index)
+    stacks = [stack([bases[i] for i in group], x, task) for group in members.values()]
+    order = np.argsort(np.concatenate([*members.values()]))
+    sizes = np.concatenate([each.sizes for each in stacks])[order]
+    outside = any(basis._domain is not None for basis in bases)
+    rule = _Rule(
+        criterion,
+        count,
+        largest,
+        bool(one_se),
+        bool(shared),
+        outside,
+        sizes=tuple(sizes.tolist()),
+        order=tuple(order.tolist()),
+    )
+    labels = None if labels is None else with_rank(labels, data.rank)
+    selection, chosen = _select(rule, task, stacks, labels, key)
+    if chosen is not None:
+        basis, counts = chosen
+        task = Task(replace(data, x=stacks[0].x), basis, stacks[0].rounded_from, outside)
+        fit = fit_task(task, counts)
+        status = _merged(fit.status, selection.status)
+        selection = replace(selection, status=status, _fit=replace(fit, status=status))
+    report(selection.status)
+    return selection
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rule:
+    """What is static about a selection."""
+
+    criterion: str
+    folds: int
+    largest_fold: int
+    one_se: bool
+    shared: bool
+    points_outside: bool
+    sizes: tuple[int, ...]
+    order: tuple[int, ...]
+    """Where each candidate stands when the stacks are laid end to end."""
+
+
+def _as_candidates(candidates: Any) -> list[Basis]:
+    listed = not isinstance(candidates, Basis) and isinstance(candidates, Iterable)
+    bases = list(candidates) if listed else []
+    if not bases or not all(isinstance(basis, Basis) for basis in bases):
+        raise (ValueError if listed and not bases else TypeError)(
+            "candidates must be a list of at least one basis, such as "
+            f"[js.ns(df=df) for df in range(1, 9)]; got {candidates!r}."
+        )
+    return bases
+
+
+def _as_folds(folds: Any, key: Array | None, x: Any) -> tuple[int, int, np.ndarray | None]:
+    """The number of folds, a bound on their size, and each point's fold if it has a label."""
+    if np.ndim(folds) == 0:
+        length = max((*x.shape[-1:], 1))
+        count = min(whole_number(folds, "folds", 2), length)
+        return count, -(-length // count), None
+    if is_traced(folds):
+        raise TypeError(
+            "The number of distinct fold labels sets array shapes, so they cannot be traced. "
+            "Let the transformed function close over them."
+        )
+    if key is not None:
+        raise ValueError("Pass either fold labels or a key, which deals out a count of folds.")
+    labels = np.asarray(folds)
+    if labels.shape[-1:] != x.shape[-1:]:
+        raise ValueError(
+            f"folds needs one label for each point, but has shape {labels.shape} "
+            f"where x has shape {x.shape}."
+        )
+    distinct, codes = np.unique(labels, return_inverse=True)
+    if len(distinct) < 2:
+        raise ValueError("folds needs at least two distinct labels.")
+    rows = codes.reshape(-1, codes.shape[-1])
+    sizes = np.bincount((rows + len(distinct) * np.arange(len(rows))[:, None]).ravel())
+    # A power of two, so that other labels of the same kind do not compile again.
+    largest = 1 << int(sizes.max() - 1).bit_length()
+    return len(distinct), min(largest, codes.shape[-1]), codes.astype(np.int32)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _select(
+    rule: _Rule, task: Task, stacks: list[Stack], labels: Array | None, key: Array | None
+) -> tuple[Selection, tuple[Basis, Array] | None]:
+    """Score and choose. If there is one stack, also return its chosen basis and knot counts."""
+    data, rank, dtype = task.data, task.data.rank, task.data.y.dtype
+    screening = map_series(screen, data.points, rank=rank, dtype=dtype)
+    # Scores are squares, which must stay in range until the choice is made.
+    sizes = jnp.where(screening.failed[..., None] | ~data.points.present, 0, jnp.abs(data.y))
+    unit = unit_of(sizes.max(axis=None if rule.shared else -1, keepdims=True))
+    data = replace(data, y=data.y / unit)
+    keys = data.x if key is None else with_rank(jax.random.uniform(key, data.x.shape[-1:]), rank)
+    parts = [_score(rule, data, each, labels, keys) for each in stacks]
+    scores, of_basis = jax.tree.map(
+        lambda *a: (
+            jnp.stack([jnp.concatenate(a, axis=-1)[..., i] for i in rule.order], axis=-1)
+            if len(a) > 1
+            else a[0]
+        ),
+        *parts,
+    )
+    values = jnp.where(has(of_basis, Status.INVALID_BASIS), jnp.inf, scores.values)
+    failed = screening.failed[..., None]
+    values, errors = (jnp.where(failed, jnp.nan, a) for a in (values, scores.standard_errors))
+
+    pooled = _pool(rule, values, errors, screening) if rule.shared else None
+    best, scored = _choose(rule, *jax.lax.stop_gradient(pooled or (values, errors)))
+    chosen = with_rank(jnp.arange(len(rule.sizes)), rank) == best[..., None]
+    flags = flag(~scored, Status.UNSCORED)
+    if len(stacks) > 1:
+        flags |= flag((scores.deficient & chosen).any(axis=-1), Status.RANK_DEFICIENT)
+        flags |= task.coarse_x()
+    status = merge(screening.status, jnp.where(chosen, of_basis, 0).max(axis=-1), flags)
+    counts = screening.n_points[..., None]
+    if pooled is not None:
+        counted = jnp.isfinite(values).any(axis=-1, keepdims=True)
+        pooled = _in_units(rule, *pooled, unit, jnp.where(counted, counts, 0).sum())
+    values, errors = _in_units(rule, values, errors, unit, counts)
+    selection = Selection(values, errors, status, best, pooled, None, rule.criterion, rule.sizes)
+    return selection, stacks[0].pick(chosen) if len(stacks) == 1 else None
+
+
+def _score(
+    rule: _Rule, data: Data, candidates: Stack, labels: Array | None, keys: Array
+) -> tuple[Scores, Array]:
+    dtype, length = data.y.dtype, data.x.shape[-1]
+    space = dataclasses.replace(candidates.basis._space, points_outside=rule.points_outside)
+    rounding, folds = max(2 * float(jnp.finfo(dtype).eps), 1e-13), rule.folds
+    scorer = Scorer(space, rule.criterion, folds, rule.largest_fold, rounding)
+
+    def kernel(points: Points, breaks: Array, labels: Array | None, keys: Array) -> Scores:
+        if labels is None and folds:
+            labels = deal(keys, points.present, folds)
+        return scorer(points, labels, breaks)
+
+    breaks, status = candidates.breaks()
+    points = data.points._replace(x=candidates.x)
+    shared = all(math.prod(a.shape[: data.rank]) == 1 for a in (points.x, points.weights, breaks))
+    footprint = tile_footprint(space, length, shared)
+    if folds and not (shared and scorer.suits_grid(length, data.y.size // length)):
+        footprint = max(length, folds * space.size * (space.width + 1))
+    scores = map_series(
+        kernel, points, breaks, labels, keys, rank=data.rank, dtype=dtype, footprint=footprint
+    )
+    return scores, status + jnp.zeros_like(scores.values, jnp.int32)
+
+
+def _in_units(
+    rule: _Rule, scores: Array, errors: Array, unit: Array, n_points: Array
+) -> tuple[Array, Array]:
+    """The scores of y, from those of `y / unit`."""
+    if rule.criterion in ("aic", "bic"):
+        return scores + 2 * n_points * jnp.log(unit), errors
+    return scores * unit * unit, errors * unit * unit
+
+
+def _pool(rule: _Rule, scores: Array, errors: Array, screening: Screening) -> tuple[Array, Array]:
+    """Combine the series that can score some candidate, as independent samples."""
+    axes = tuple(range(scores.ndim - 1))
+    counted = jnp.isfinite(scores).any(axis=-1, keepdims=True)
+    share = counted.astype(scores.dtype)
+    if rule.criterion not in ("aic", "bic"):
+        share *= screening.n_points[..., None]
+        share = divide_or_zero(share, share.sum(axes, keepdims=True))
+    total = (share * jnp.where(counted, scores, 0)).sum(axes, keepdims=True)
+    parts = share * jnp.where(counted, errors, 0)
+    # Squares of mean squared errors would soon overflow float32.
+    unit = jax.lax.stop_gradient(parts.max(axes, keepdims=True))
+    spread = unit * safe_sqrt((divide_or_zero(parts, unit) ** 2).sum(axes, keepdims=True))
+    return jnp.where(counted.any(), total, jnp.inf), spread
+
+
+def _choose(rule: _Rule, scores: Array, errors: Array) -> tuple[Array, Array]:
+    """The index of the smallest basis that qualifies, and whether any had a finite score."""
+    scored = jnp.isfinite(scores)
+    scores = jnp.where(scored, scores, jnp.finfo(scores.dtype).max)
+    bound = scores.min(axis=-1, keepdims=True)
+    if rule.one_se:
+        bound += jnp.where(scored & (scores == bound), errors, 0).max(axis=-1, keepdims=True)
+    sizes = with_rank(np.array(rule.sizes), scores.ndim - 1)
+    sizes = jnp.where(scores <= bound, sizes, max(rule.sizes) + 1)
+    smallest = sizes == sizes.min(axis=-1, keepdims=True)
+    best = jnp.where(smallest, scores, jnp.inf).argmin(axis=-1)
+    return best.astype(jnp.int32), scored.any(axis=-1)

@@ -1,0 +1,1 @@
+"""`smooth`, and the exact cubic smoothing spline."""

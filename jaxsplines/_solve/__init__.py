@@ -1,0 +1,1 @@
+"""The one solver, which minimises a loss plus penalties for every fitter."""

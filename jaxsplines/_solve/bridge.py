@@ -1,0 +1,48 @@
+"""The faint penalty that settles coefficients which the data leave undetermined."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsplines._backend.arithmetic import divide_or_zero
+from jaxsplines._bspline.recursion import sliding_windows
+from jaxsplines._bspline.space import Space
+from jaxsplines._linalg.banded import add_up_band, band_width
+
+# Keeps the slopes on either side of a jump, where two control points coincide, related.
+_LEAST_SHARE = 0.02
+
+
+@functools.singledispatch
+def bridge_penalty(space: Space, breaks: Array) -> Array:
+    """A band that measures how much the control polygon bends, with rows of equal scale.
+
+    It is zero on straight lines (on constants, for step functions). Unlike the integral
+    of f''**2 it does not vary with the cube of the knot spacing, so that one tiny
+    multiple of it is above rounding and below the data everywhere in the domain.
+    """
+    steps_only = space.degree == 0 or (space.degree == 1 and space.ends == "periodic")
+    reach = 2 if steps_only else 3
+    skipped = int(space.ends == "natural")
+    rows = space.size if space.ends == "periodic" else max(0, space.size - reach + 1)
+    if steps_only:
+        rows = min(rows, space.bspline_count - 1)
+        stencil = jnp.broadcast_to(jnp.array([-1.0, 1.0])[:, None, None], (2, rows, 1))
+    else:
+        gaps = space.polygon_gaps(breaks)
+        before, after = sliding_windows(gaps[skipped:], 2, rows)
+        share = 0.5 + divide_or_zero(before - after, 2 * (before + after))
+        share = jnp.clip(share, _LEAST_SHARE, 1 - _LEAST_SHARE)
+        stencil = 2 * jnp.stack([1 - share, -jnp.ones_like(share), share])
+    columns = space.unknown_of[skipped + np.arange(rows)[:, None] + np.arange(reach)]
+    stencil = jnp.where(space.idle(breaks)[columns.T].any(axis=0)[None], 0, stencil)
+    blocks = stencil[:, None] * stencil[None]
+    return add_up_band(blocks, columns, space.size, band_width(columns))
+
+
+def bridge_strength(gram: Array, bridged: Array, relative: float) -> Array:
+    """`(1, 1, series)`: `relative` times the Gram matrix's scale where `bridged`, else 0."""
+    scale = lax.stop_gradient(gram[:, :1].max(axis=0, keepdims=True))
+    return jnp.where(bridged[None, None], relative * scale, 0)

@@ -1,0 +1,249 @@
+"""Products with the design matrix B of a tile of series.
+
+Points are `(series, n)`, as they arrive; unknowns are `(size, series)` and Gram matrices
+are bands, as the solver wants them. Either may have one series that all share.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsplines._backend.arithmetic import add_rows, einsum, pad_axis
+from jaxsplines._backend.fusion import materialise
+from jaxsplines._backend.long_series import sum_over_stretches
+from jaxsplines._bspline.space import Space
+from jaxsplines._bspline.spans import find_span
+from jaxsplines._linalg.banded import add_up_band, add_up_vector
+
+_LANES = 4
+# Beyond these, matrix products with a dense B cost more than scattering the points.
+_MOST_DENSE_COLUMNS = 1024
+_MOST_DENSE_ELEMENTS = 2**24
+_FEWEST_DENSE_SERIES = 8
+
+
+class Design:
+    """B for series that each have their own points or knots. It is never formed.
+
+    On a span every B-spline is a nonnegative mix of the Bernstein terms
+    `u**j * (1 - u)**(degree - j)`, and a product of two terms depends only on the sum of
+    their powers. So `2 * degree + 1` sums per span determine B'WB, with no cancellation.
+    """
+
+    def __init__(self, space: Space, breaks: Array, x: Array) -> None:
+        self.space, self.breaks = space, breaks
+        self.extraction = space.extraction(breaks)
+        if space.ends == "periodic":
+            start = breaks[:, :1]
+            x = start + jnp.mod(x - start, breaks[:, -1:] - start)
+        self.span = materialise(find_span(breaks, x))
+        left, right = self.at_points(jnp.stack([breaks[:, :-1], breaks[:, 1:]]))
+        self.u = (x - left) / (right - left)
+        self.linear_tails = space.ends == "natural" and space.points_outside
+
+    def at_points(self, tables: Array) -> list[Array]:
+        """Each point's entry in each of `(k, series, spans)` tables."""
+        slots = self._slots(self.span, tables.shape[1])
+        return [
+            table.at[slots].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            for table in materialise(tables.reshape(len(tables), -1))
+        ]
+
+    def by_span(self, values: Array) -> Array:
+        """Sum `(series, n, ...)` values to `(series, spans, ...)`."""
+        return self._scatter(self.span, values)
+
+    def terms(self) -> list[Array]:
+        """The Bernstein terms at the points."""
+        return [self._term(self.u, np.asarray(j)) for j in range(self.space.degree + 1)]
+
+    def local(self, unknowns: Array) -> Array:
+        """`(degree + 1, spans, series)`: the unknowns that act on each span."""
+        return unknowns[self.space.columns.T]
+
+    def polynomials(self, unknowns: Array) -> Array:
+        """`(degree + 1, spans, series)`: what multiplies each span's terms in `B c`."""
+        return times(self.extraction.swapaxes(0, 1), self.local(unknowns))
+
+    def gathered(self, sums: Array) -> Array:
+        """The transpose of `polynomials`: `B' v`, from each span's sums of v times a term."""
+        return add_up_vector(times(self.extraction, sums), self.space.columns, self.space.size)
+
+    def values(self, unknowns: Array) -> Array:
+        """`B c`: the spline at the points."""
+        products = map(jnp.multiply, self.at_points(self.polynomials(unknowns).mT), self.terms())
+        return functools.reduce(jnp.add, products)
+
+    def project(self, values: Array) -> Array:
+        """`B' v`."""
+        return self.gathered(jnp.stack([self.by_span(values * term).T for term in self.terms()]))
+
+    def moments(self, weights: Array, values: Array) -> tuple[Array, Array]:
+        """Each span's sums of `weights` times two terms, and of `values` times one.
+
+        Returns:
+            `(degree + 1, degree + 1, spans, series)` and `(degree + 1, spans, series)`.
+        """
+        degree = self.space.degree
+        powers = range(degree + 1)
+
+        def canonical(i: int, j: int) -> tuple[int, int]:
+            if self.linear_tails:
+                return min(i, j), max(i, j)
+            return (i + j, 0) if i + j <= degree else (i + j - degree, degree)
+
+        pairs = sorted({canonical(i, j) for i in powers for j in powers})
+        sums = self._sums(pairs, weights, values)
+        lane = np.array([[pairs.index(canonical(i, j)) for j in powers] for i in powers])
+        return sums[lane], sums[len(pairs) : len(pairs) + len(powers)]
+
+    def gram(self, products: Array) -> Array:
+        """`B'WB`, from the first of the `moments`."""
+        blocks = mix(self.extraction, mix(self.extraction, products).swapaxes(0, 1))
+        space = self.space
+        band = add_up_band(blocks, space.columns, space.size, space.width)
+        return pin_idle(space, self.breaks, band)
+
+    def normal_equations(self, weights: Array, values: Array) -> tuple[Array, Array]:
+        """`B'WB` and `B' v`, in one pass over the points."""
+        products, loads = self.moments(weights, values)
+        return self.gram(products), self.gathered(loads)
+
+    def _slots(self, span: Array, series: int) -> Array:
+        """Spans numbered through the tile, as XLA's fastest gathers and scatters want."""
+        return span + self.space.spans * jnp.arange(series, dtype=span.dtype)[:, None]
+
+    def _scatter(self, span: Array, values: Array) -> Array:
+        series, _, *lanes = values.shape
+        sums = jax.ops.segment_sum(
+            values.reshape(-1, *lanes),
+            self._slots(span, series).ravel(),
+            series * self.space.spans,
+            mode="promise_in_bounds",
+        )
+        return sums.reshape(series, -1, *lanes)
+
+    def _term(self, u: Array, power: np.ndarray) -> Array:
+        """The Bernstein term of each `power`."""
+        degree = self.space.degree
+        power = power.reshape((1,) * (u.ndim - power.ndim) + power.shape)
+        term = jnp.ones_like(u)
+        for level in range(degree):
+            # u or 1 - u, as one fused multiply-add, which is faster than a choice.
+            rising = level < power
+            term *= (2.0 * rising - 1) * u + (1.0 - rising)
+        if self.linear_tails:
+            for outside, distance, index in ((u < 0, u, power), (u > 1, 1 - u, degree - power)):
+                slope = (index == 1) - degree * (index == 0).astype(u.dtype)
+                term = jnp.where(outside, (index == 0) + distance * slope, term)
+        return term
+
+    def _sums(self, pairs: list[tuple[int, int]], weights: Array, values: Array) -> Array:
+        """Sum `weights` times each pair of terms, then `values` times each term, by span.
+
+        Returns:
+            `(sums, spans, series)`.
+        """
+        if len(self.span) == 1 and suits_shared_design(self.space, self.u.shape[1], len(values)):
+            return self._sums_on_grid(pairs, weights, values)
+        lanes = pairs + [(power, -1) for power in range(self.space.degree + 1)]
+        # XLA vectorises across the lanes only if they fill whole registers.
+        first, second = np.array(lanes + lanes[-1:] * (-len(lanes) % _LANES)).T
+
+        def stretch_sums(span: Array, u: Array, weights: Array, values: Array) -> Array:
+            u, weights, values = (a[..., None] for a in (u, weights, values))
+            scale = values
+            for power in np.unique(second[second >= 0]):
+                scale = jnp.where(
+                    second[None, None] == power, weights * self._term(u, power), scale
+                )
+            return self._scatter(span, scale * self._term(u, first))
+
+        return sum_over_stretches(stretch_sums, self.span, self.u, weights, values).T
+
+    def _sums_on_grid(self, pairs: list[tuple[int, int]], weights: Array, values: Array) -> Array:
+        """`_sums` as matrix products, for series that share their points and knots."""
+        terms, (first, second) = jnp.stack(self.terms()), np.array(pairs).T
+        within = (self.span == jnp.arange(self.space.spans)[:, None])[None]
+        tables = materialise(
+            [jnp.where(within, a, 0) for a in (terms[first] * terms[second], terms)]
+        )
+        arrays = jnp.broadcast_arrays(weights, values)
+        return jnp.concatenate([*map(functools.partial(einsum, "kpn,sn->kps"), tables, arrays)])
+
+
+class SharedDesign:
+    """B for series on one grid with the same knots: a small dense matrix serves them all."""
+
+    def __init__(self, space: Space, breaks: Array, x: Array) -> None:
+        self.space, self.breaks = space, breaks
+        design = Design(space, breaks, x)
+        span, terms = design.span[0], jnp.concatenate(design.terms())
+        local = times(design.extraction[..., 0][:, :, span], terms)
+        local, columns = materialise((local, jnp.asarray(space.columns.T)[:, span]))
+        hits = columns[:, None] == np.arange(space.size, dtype=np.int32)[None, :, None]
+        self.transpose = materialise(add_rows(jnp.where(hits, local[:, None], 0)))
+
+    def values(self, unknowns: Array) -> Array:
+        """`B c`: the spline at the points."""
+        return einsum("ps,pn->sn", unknowns, self.transpose)
+
+    def project(self, values: Array) -> Array:
+        """`B' v`."""
+        return einsum("sn,pn->sp", materialise(values), self.transpose).T
+
+    def normal_equations(self, weights: Array, values: Array) -> tuple[Array, Array]:
+        """`B'WB` and `B' v`."""
+        size, width = self.space.size, self.space.width
+        padded = pad_axis(self.transpose, 0, width)
+        products = padded[np.arange(size)[:, None] + np.arange(width + 1)]
+        products *= self.transpose[:, None]
+        gram = einsum("pkn,sn->pks", products, weights)
+        return pin_idle(self.space, self.breaks, gram), self.project(values)
+
+
+def suits_shared_design(space: Space, points: int, series: int) -> bool:
+    """Whether series that share their points and knots should use `SharedDesign`."""
+    columns = space.size * (space.width + 1)
+    return (
+        series >= _FEWEST_DENSE_SERIES
+        and columns <= _MOST_DENSE_COLUMNS
+        and columns * points <= _MOST_DENSE_ELEMENTS
+    )
+
+
+def tile_footprint(space: Space, points: int, shared: bool) -> int:
+    """What one series counts towards the size of a tile."""
+    dense = shared and suits_shared_design(space, points, _FEWEST_DENSE_SERIES)
+    # A tile forms a dense design anew, so long series still come many at a time.
+    length = min(points // 2, max(points // 8, 256)) if dense else points
+    return max(length, space.size * (space.width + 1) // 2)
+
+
+@functools.singledispatch
+def make_design(space: Space, breaks: Array, x: Array, series: int) -> Design | SharedDesign:
+    """The faster design for a tile of `series`. All x must be finite."""
+    shared = len(x) == len(breaks) == 1 and suits_shared_design(space, x.shape[1], series)
+    return (SharedDesign if shared else Design)(space, breaks, x)
+
+
+def pin_idle(space: Space, breaks: Array, gram: Array) -> Array:
+    """Give idle unknowns a diagonal entry, so that they come out as zero and not as singular."""
+    scale = lax.stop_gradient(gram[:, :1].max(axis=0, keepdims=True))
+    return gram + pad_axis(jnp.where(space.idle(breaks)[:, None], scale, 0), 0, space.width, axis=1)
+
+
+@jax.jit
+def mix(matrix: Array, other: Array) -> Array:
+    """A matrix product over the first two axes, elementwise over the rest."""
+    products = (matrix[:, j, None] * other[None, j] for j in range(len(other)))
+    return functools.reduce(jnp.add, products)
+
+
+@jax.jit
+def times(matrix: Array, vector: Array) -> Array:
+    """`mix` for a vector."""
+    return mix(matrix, vector[:, None])[:, 0]
