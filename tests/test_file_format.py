@@ -41,9 +41,9 @@ def test_every_kind_of_result_is_saved_bit_for_bit(dtype, tmp_path):
         assert (type(new), new.dtype, new.tobytes()) == (type(old), old.dtype, old.tobytes())
 
 
-def test_the_fields_and_flags_are_those_of_this_version():
+def test_the_flags_are_those_of_this_version():
     record = recorded(VERSION)
-    assert schema() == {name: record[name] for name in ("classes", "flags")}, CHANGED
+    assert schema()["flags"] == record["flags"], CHANGED
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -184,7 +184,7 @@ def _place(
         task = prepare(x, counted, counted, basis)
     except ValueError as error:
         raise ValueError(f"Column {label.name!r}: {error}") from None
-    domain = task.basis._domain
+    domain = task.basis.domain_offsets
     if not is_traced(domain) and np.ptp(np.asarray(domain)) == 0:
         raise ValueError(f"Column {label.name!r} is constant, so it cannot be a term.")
     return task.data.x, jax.tree.map(jnp.asarray, task.basis), task.rounded_from

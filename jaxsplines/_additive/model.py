@@ -89,8 +89,8 @@ class _Problem:
         ):
             penalty = None if roughness is None else roughness.on(basis)
             centre = None if factor else operands.counted
-            breaks, bsplines = basis._breaks(x.dtype)[0], bspline_values(basis, x)
-            blocks.append(make_block(basis._space, breaks, bsplines, penalty, centre))
+            breaks, bsplines = basis.breaks(x.dtype)[0], bspline_values(basis, x)
+            blocks.append(make_block(basis.space, breaks, bsplines, penalty, centre))
         offset = jnp.zeros((1, 1)) if rows.offset is None else rows.offset
         smoother = AdditiveSmoother(blocks, FAMILIES.get(structure.family), rows.points, offset)
 
@@ -174,7 +174,7 @@ def solve_additive(
     of_bases = of_lams = jnp.int32(0)
     others, lams = solution.status, list(operands.lams)
     for j, (x, basis) in enumerate(zip(rows.columns, operands.bases, strict=True)):
-        of_bases |= basis._breaks(x.dtype)[1]
+        of_bases |= basis.breaks(x.dtype)[1]
         if not structure.factors[j]:
             task = Task(Data(x, rows.y, operands.counted), basis, rounded_from[j], True)
             others |= task.coarse_x(splines[j], link=structure.family != "gaussian")

@@ -185,7 +185,7 @@ class AdditiveFit(BaseFit):
     def _measure(self, label: Label, basis: Basis, column: Any) -> tuple[AnyArray, bool]:
         name = f"Column {label.name!r}"
         x, dtype, scalar = as_query(label.convert(column), self.batch_shape, self.edf, name)
-        return basis._measure(x, dtype), scalar
+        return basis.measure(x, dtype), scalar
 
     def _query(self, table: Any, bases: Sequence[Basis] | None = None) -> tuple[AnyArray, ...]:
         columns = {
@@ -249,17 +249,19 @@ class Term:
     def spline(self) -> Spline:
         """A spline or linear term as a `Spline`, for its derivatives, integrals and roots."""
         self._require_numbers("spline")
-        return self._basis._spline(self._fit._masked(self._own(self._fit._coefficients)[..., 1:]))
+        return self._basis.from_bsplines(
+            self._fit._masked(self._own(self._fit._coefficients)[..., 1:])
+        )
 
     def grid(self, count: int = 200) -> Any:
         """Where to plot the term: `count` values across its domain, or a factor's levels."""
         if self.levels is not None:
             return list(self.levels)
         basis = self.basis
-        module: Any = jnp if is_traced(basis._domain) else np
-        lower, upper = module.moveaxis(module.asarray(basis._domain), -1, 0)
+        module: Any = jnp if is_traced(basis.domain_offsets) else np
+        lower, upper = module.moveaxis(module.asarray(basis.domain_offsets), -1, 0)
         offsets = module.linspace(lower, upper, whole_number(count, "count", 2), axis=-1)
-        return basis._known_axis.restore(offsets)
+        return basis.known_axis.restore(offsets)
 
     def standard_error(self, x: Any) -> Array:
         """The standard error of `term(x)`."""
@@ -346,7 +348,7 @@ def _variance(bases: Sequence[Basis], columns: Sequence[Array], spread: Array) -
 @jax.jit
 def _design(bases: Sequence[Basis], columns: Sequence[Array]) -> Array:
     pairs = zip(bases, columns, strict=True)
-    return side_by_side([basis._design_at(x, 0, False, True, False) for basis, x in pairs])
+    return side_by_side([basis.design_at(x, 0, False, True, False) for basis, x in pairs])
 
 
 @jax.jit

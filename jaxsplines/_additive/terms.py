@@ -109,20 +109,20 @@ def basis_of(term: Any, levels: tuple[Level, ...] | None) -> Basis:
 
 def bspline_values(basis: Basis, x: Array) -> Array:
     """`(..., m, bspline_count)`, and finite whatever x is."""
-    entries = basis._bspline_entries(jnp.where(jnp.isfinite(x), x, 0), 0)
-    return spread_columns(*entries, basis._space.bspline_count)
+    entries = basis.bspline_entries(jnp.where(jnp.isfinite(x), x, 0), 0)
+    return spread_columns(*entries, basis.space.bspline_count)
 
 
 def by_term(bases: Sequence[Basis], coefficients: Array) -> list[Array]:
     """Split the last axis into the intercept and each term's part."""
-    ends = np.cumsum([1, *(basis._space.bspline_count for basis in bases)])
+    ends = np.cumsum([1, *(basis.space.bspline_count for basis in bases)])
     return jnp.split(coefficients, ends[:-1], axis=-1)
 
 
 def without_intercept(basis: Basis, coefficients: Array) -> tuple[Array, Array]:
     """A spline as a `(..., 1)` constant, and the coefficients of `basis(x, intercept=False)`."""
     if isinstance(basis, TruncatedPowerBasis):
-        own = basis._own_coefficients(coefficients)
+        own = basis.own_coefficients(coefficients)
         return own[..., :1], own[..., 1:]
     constant = coefficients[..., :1]
     rest = coefficients[..., 1:] - constant

@@ -47,7 +47,7 @@ def check_constraint(constraint: Any, basis: Basis) -> None:
     """Raise unless the caller's choice is None, or a shape that makes sense in `basis`."""
     if constraint is None:
         return
-    order, space = SHAPES[one_of(constraint, "constraint", tuple(SHAPES))][0], basis._space
+    order, space = SHAPES[one_of(constraint, "constraint", tuple(SHAPES))][0], basis.space
     if order > 0 and space.ends == "periodic":
         raise ValueError(
             f"A periodic curve that is {constraint} is constant. With a PeriodicBasis, "
@@ -76,7 +76,7 @@ class _Problem:
 
     def equations(self, basis: Basis, lam: Lam | None) -> Callable[[Array], ConstrainedEquations]:
         """As a function of the Gram band."""
-        breaks, stiffness = basis._breaks(jnp.float64)[0], None
+        breaks, stiffness = basis.breaks(jnp.float64)[0], None
         if self.roughness is not None and lam is not None:
             penalty = self.roughness.on(basis)
             centred = self.roughness.kind == "ridge" and not isinstance(basis, TruncatedPowerBasis)
@@ -88,7 +88,7 @@ class _Problem:
         self, points: Points, basis: Basis, lam: Lam | None, *, dtype: DTypeLike
     ) -> tuple["_Optimum", Screening]:
         """Fit each series, and flag what results stored in `dtype` cannot hold."""
-        breaks, series = basis._breaks(jnp.float64)[0], _series(points, basis, lam)
+        breaks, series = basis.breaks(jnp.float64)[0], _series(points, basis, lam)
         # y's level can be taken off only where neither the constraint nor the penalty sees it.
         centre = SHAPES[self.constraint][0] > 0 and self.roughness not in _SHRINK_THE_LEVEL
         screening, gram, projected, squares, condition = assemble(
@@ -117,7 +117,7 @@ class _Problem:
         failed: Array,
     ) -> "_Optimum":
         """Fit each series of counts or proportions."""
-        breaks, series = basis._breaks(jnp.float64)[0], len(failed)
+        breaks, series = basis.breaks(jnp.float64)[0], len(failed)
         x, y, weights = points.made_safe(jnp.zeros(series), failed, breaks)
         offset = jnp.zeros((1, 1)) if offset is None else jnp.where(jnp.isfinite(offset), offset, 0)
         design: Any = make_design(self.space, breaks, x, series)
@@ -128,7 +128,7 @@ class _Problem:
 
     def leverage(self, points: Points, basis: Basis, lam: Lam | None, bound: Array) -> Array:
         """The slope of each fitted value in its own y, while the same inequalities bind."""
-        breaks, series = basis._breaks(jnp.float64)[0], len(bound)
+        breaks, series = basis.breaks(jnp.float64)[0], len(bound)
         failed = screen(points, series).failed
         x, y, weights = points.made_safe(jnp.zeros(series), failed, breaks)
         design = make_design(self.space, breaks, x, series)
@@ -171,7 +171,7 @@ class ConstrainedEstimator(Estimator):
 
     def leverage(self, fit: Fit) -> Array:
         roughness, lam = _penalty_of(self.free)
-        problem = _Problem(fit._basis._space, self.constraint, roughness)
+        problem = _Problem(fit._basis.space, self.constraint, roughness)
         operands, tiling = tiled(problem.space, fit._points, fit._basis)
         return map_series(problem.leverage, *operands, lam, self.bound, **tiling)
 
@@ -189,7 +189,7 @@ def constrain(free: Fit, constraint: str | None) -> Fit:
     estimator = free._estimator
     linear = estimator.linear if isinstance(estimator, FamilyEstimator) else estimator
     roughness, lam = _penalty_of(linear)
-    problem = _Problem(free._basis._space, constraint, roughness)
+    problem = _Problem(free._basis.space, constraint, roughness)
     status, edf, coefficients, bound = _refit(problem, free, lam)
     constrained = ConstrainedEstimator(linear, bound, constraint)
     estimator = constrained if linear is estimator else replace(estimator, linear=constrained)

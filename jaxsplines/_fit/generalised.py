@@ -103,7 +103,7 @@ def _smooth(
     space = task.space
 
     def build(points: Points, basis: Basis, offset: Array | None) -> FamilySmoother:
-        breaks, penalty = basis._breaks(jnp.float64)[0], roughness.on(basis)
+        breaks, penalty = basis.breaks(jnp.float64)[0], roughness.on(basis)
         offset = jnp.zeros((1, 1)) if offset is None else offset
         return FamilySmoother(FAMILIES[family], space, points, offset, breaks, penalty)
 

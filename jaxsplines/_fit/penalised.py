@@ -47,7 +47,7 @@ class PenalisedPosterior(BandPosterior):
     def variance(self, fit: Fit, x: Array, derivative: int) -> Array:
         variance, known = super().variance(fit, x, derivative), jnp.where(jnp.isnan(x), 0, x)
         for factor in jnp.unstack(self.spread, axis=-2):
-            values = fit._basis._spline(factor)._at(known, derivative)
+            values = fit._basis.from_bsplines(factor).at_offsets(known, derivative)
             variance += jnp.where(jnp.isnan(values), 0, values) ** 2
         return variance
 
@@ -66,7 +66,7 @@ class PenalisedEstimator(Estimator):
         return self.weight.restore(fit._failed)
 
     def posterior(self, fit: Fit) -> Posterior:
-        space = fit._basis._space
+        space = fit._basis.space
 
         def kernel(points: Points, basis: Basis, lam: Lam) -> Posterior:
             smoother = _smoother(space, self.roughness, points, basis)
@@ -96,7 +96,7 @@ def tiled(
 
 
 def _smoother(space: Space, roughness: Roughness, points: Points, basis: Basis) -> BasisSmoother:
-    return BasisSmoother(space, points, basis._breaks(jnp.float64)[0], roughness.on(basis))
+    return BasisSmoother(space, points, basis.breaks(jnp.float64)[0], roughness.on(basis))
 
 
 @functools.partial(jax.jit, static_argnums=0)

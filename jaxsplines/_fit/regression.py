@@ -120,7 +120,7 @@ class LeastSquares(Estimator):
 
     def sums(self, fit: Fit) -> Sums:
         arrays = (fit._points, fit._breaks, fit._coefficients, fit._failed)
-        return sums_at_optimum(fit._basis._space, *arrays)
+        return sums_at_optimum(fit._basis.space, *arrays)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -56,7 +56,7 @@ class KnotPosterior(Posterior):
     def variance(self, fit: Fit, x: Array, derivative: int) -> Array:
         basis, rank = fit._basis, max(x.ndim - 1, fit.status.ndim)
         added = map_series(
-            functools.partial(variance_from_knots, basis._space, basis._tails, derivative),
+            functools.partial(variance_from_knots, basis.space, basis.tails, derivative),
             *(with_rank(array, rank) for array in (fit._breaks, fit._coefficients)),
             *(with_rank(array, rank + 1) for array in (self.knot_modes, self.coefficient_modes)),
             with_rank(x, rank),
@@ -74,7 +74,7 @@ class KnotPosterior(Posterior):
 
     def jumps(self, fit: Fit) -> Array:
         # Moving a kink changes the curve by a step.
-        space, sizes = fit._basis._space, _each(fit, knot_groups, fit._breaks).sum(axis=-1)
+        space, sizes = fit._basis.space, _each(fit, knot_groups, fit._breaks).sum(axis=-1)
         return (sizes * space.multiplicity >= space.degree).sum(axis=-1)
 
 
@@ -90,9 +90,9 @@ class KnotEstimator(LeastSquares):
         if self.recorded is None:
             return None
         rss, offsets = self.recorded
-        knots = fit._basis._known_axis.restore(offsets.reshape(*offsets.shape[:-2], -1))
+        knots = fit._basis.known_axis.restore(offsets.reshape(*offsets.shape[:-2], -1))
         history = KnotHistory(rss, knots.reshape(knots.shape[:-1] + offsets.shape[-2:]))
-        unused = fit._basis._knots.ndim - fit.basis._knots.ndim  # type: ignore[union-attr]
+        unused = fit._basis.knot_offsets.ndim - fit.basis.knot_offsets.ndim  # type: ignore[union-attr]
         return jax.tree.map(lambda a: a.reshape(a.shape[unused:]), history)
 
     def posterior(self, fit: Fit) -> Posterior:
@@ -110,7 +110,7 @@ class KnotEstimator(LeastSquares):
 def fit_found(task: Task, found: Found, *, shared: bool = False, counted: bool = False) -> Fit:
     """Least squares at the knots that a search found; if `counted`, their number varies."""
     knots, counts, history = _in_domain(task, found)
-    task = replace(task, basis=replace(task.basis, _knots=knots))
+    task = replace(task, basis=replace(task.basis, knot_offsets=knots))
     fit = fit_task(task, counts if counted else None, given_knots=False)
     status, edf, modes = _count_knots(fit, found.status, shared)
     return replace(fit, status=status, edf=edf, _estimator=KnotEstimator(history, modes))
@@ -185,7 +185,7 @@ def _noise_variance(fit: Fit) -> Array:
 
 def _refit_after(fit: Fit, fixed: Posterior, moves: Array) -> tuple[Array, Array]:
     assert isinstance(fixed, BandPosterior)
-    kernel = functools.partial(refit_after, fit._basis._space)
+    kernel = functools.partial(refit_after, fit._basis.space)
     arrays = fit._points, fit._breaks, fit._coefficients, fit._failed, fixed.root, moves
     footprint = fit._basis.n_knots * fit._points.x.shape[-1]
     return _each(fit, kernel, *arrays, footprint=footprint)

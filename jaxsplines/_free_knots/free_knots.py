@@ -99,7 +99,7 @@ def fit_free_knots(
     settings = _Settings(optimizer, steps, bool(search), rounds, bool(shared), bool(history))
     require_basis(basis)
     start = _placed_on_all(x, y, weights, basis) if shared else basis
-    task = replace(prepare(x, y, weights, start), points_outside=basis._domain is not None)
+    task = replace(prepare(x, y, weights, start), points_outside=basis.domain_offsets is not None)
     space = task.space
     if space.ends == "periodic" or space.multiplicity > space.degree:
         raise ValueError(
@@ -129,7 +129,7 @@ def _placed_on_all(x: Any, y: Any, weights: Any, basis: Basis) -> Basis:
         x, used = with_rank(x, rank), with_rank(module.asarray(weights), rank) > 0
         used = used.any(tuple(a for a in range(rank) if x.shape[a] == 1), keepdims=True)
         weights = to_device(module.broadcast_to(used, x.shape).ravel(), dtype)
-    return basis._place(x.reshape(-1), weights, dtype)[0]
+    return basis.place_and_measure(x.reshape(-1), weights, dtype)[0]
 
 
 @functools.partial(jax.jit, static_argnums=0)

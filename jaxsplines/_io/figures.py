@@ -323,7 +323,7 @@ def _curves(
 def _data_of(fit: Fit) -> tuple[np.ndarray, np.ndarray]:
     """The present points, with x in the caller's units, and y at the curve's offset of zero."""
     offsets, y, weights = map(np.asarray, fit._points)
-    x, y = fit._basis._known_axis.restore(offsets), np.where(weights > 0, y, np.nan)
+    x, y = fit._basis.known_axis.restore(offsets), np.where(weights > 0, y, np.nan)
     if fit._offset is not None and fit.family != "gaussian":
         scaled = y * np.exp(-np.asarray(fit._offset, np.float64))
         y = scaled if fit.family == "poisson" else scaled / (1 - y + scaled)

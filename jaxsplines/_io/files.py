@@ -19,6 +19,13 @@ from jaxsplines._io.file_format import CLASSES, VERSION, fields_of
 from jaxsplines._io.precision import for_current_mode
 
 _MANIFEST = "jaxsplines"
+_RENAMED = {
+    "_knots": "knot_offsets",
+    "_knot_vector": "knot_offsets",
+    "_domain": "domain_offsets",
+    "_axis": "axis",
+    "_tails": "tails",
+}
 _NAMES = {cls: name for name, cls in CLASSES.items()}
 # What zipfile, NumPy and `_decode` raise on bytes that are not what `save` wrote.
 _DAMAGE = (
@@ -150,6 +157,8 @@ def _decode(node: Any, arrays: Mapping[str, np.ndarray]) -> Any:
         case {"dict": pairs}:
             return {_decode(key, arrays): _decode(value, arrays) for key, value in pairs}
         case {"class": name, "fields": dict(fields)}:
+            if name.endswith("Basis") or name == "Spline":
+                fields = {_RENAMED.get(key, key): value for key, value in fields.items()}
             if name not in CLASSES or set(fields) != set(fields_of(CLASSES[name])):
                 raise ValueError(f"the format has no {name} with the fields {', '.join(fields)}")
             cls, values = CLASSES[name], {key: _decode(fields[key], arrays) for key in fields}

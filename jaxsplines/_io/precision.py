@@ -25,8 +25,8 @@ class _Column(NamedTuple):
 
 # The fields that hold offsets on the axis of the spline, basis or fit that contains them.
 _POSITIONS: dict[type, tuple[str, ...]] = {
-    Spline: ("_knot_vector",),
-    Basis: ("_knots", "_domain"),
+    Spline: ("knot_offsets",),
+    Basis: ("knot_offsets", "domain_offsets"),
     Data: ("x",),
     Curve: ("x",),
     _Column: ("x",),
@@ -87,12 +87,12 @@ def _with_near_origin(owner: Any) -> Any:
     if isinstance(owner, AdditiveFit):
         return _with_near_origins(owner)
     if isinstance(owner, Spline):
-        axis, domain = owner._axis, domain_of(owner._knot_vector, owner.degree)
+        axis, domain = owner.axis, domain_of(owner.knot_offsets, owner.degree)
     else:
         basis = owner._basis if isinstance(owner, Fit) else getattr(owner, "basis", owner)
-        if not isinstance(basis, Basis) or basis._domain is None:
+        if not isinstance(basis, Basis) or basis.domain_offsets is None:
             return owner
-        axis, domain = basis._known_axis, basis._domain
+        axis, domain = basis.known_axis, basis.domain_offsets
     old = Axis(axis.origin)
     new = Axis.near(old.restore(domain))
     rank = new.origin.ndim - 1

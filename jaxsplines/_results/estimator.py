@@ -55,12 +55,12 @@ class BandPosterior(Posterior):
 
     def variance(self, fit: "Fit", x: Array, derivative: int) -> Array:
         basis, rank = fit._basis, max(x.ndim - 1, fit.status.ndim)
-        kernel = functools.partial(variance_at, basis._space, basis._tails, derivative)
+        kernel = functools.partial(variance_at, basis.space, basis.tails, derivative)
         arrays = (with_rank(self.root, rank + 1), with_rank(fit._breaks, rank), with_rank(x, rank))
         return map_series(kernel, *arrays, rank=rank, dtype=x.dtype)
 
     def covariance(self, fit: "Fit") -> Array:
-        space = fit._basis._space
+        space = fit._basis.space
         return map_series(
             functools.partial(coefficient_covariance, space),
             self.root,
@@ -87,7 +87,7 @@ class Estimator:
 
     def evaluate(self, fit: "Fit", x: Array, derivative: int, scalar: bool) -> Array:
         """A derivative of the spline at `(..., m)` offsets, without the last axis if `scalar`."""
-        return fit.spline._at(x, derivative, scalar)
+        return fit.spline.at_offsets(x, derivative, scalar)
 
     def statistics(self, fit: "Fit") -> Statistics:
         """The scalar statistics."""
@@ -109,4 +109,4 @@ class Estimator:
         return leverage(jnp.where(points.present, points.weights, 0), variance, fit.status)
 
     def _over_points(self, kernel: Any, fit: "Fit", *arrays: Any) -> Any:
-        return map_over_design(kernel, fit._basis._space, fit._points, fit._breaks, *arrays)
+        return map_over_design(kernel, fit._basis.space, fit._points, fit._breaks, *arrays)

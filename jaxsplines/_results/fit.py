@@ -102,10 +102,10 @@ class Fit(BaseFit):
         if self._knot_counts is None:
             return self.basis.knots
         basis = self._basis
-        module: Any = jnp if is_traced(basis._knots, self._knot_counts) else np
+        module: Any = jnp if is_traced(basis.knot_offsets, self._knot_counts) else np
         index = with_rank(np.arange(basis.n_knots), self.status.ndim)
         used = index < module.asarray(self._knot_counts)[..., None]
-        return basis._known_axis.restore(module.where(used, basis._knots, np.nan))
+        return basis.known_axis.restore(module.where(used, basis.knot_offsets, np.nan))
 
     @property
     def n_knots(self) -> Array:
@@ -211,7 +211,7 @@ class Fit(BaseFit):
 
     def _query(self, x: Any) -> tuple[Array, bool]:
         points, dtype, scalar = as_query(x, self.batch_shape, self._coefficients)
-        return self._basis._measure(points, dtype), scalar
+        return self._basis.measure(points, dtype), scalar
 
     def _at(self, offsets: Array, derivative: int = 0, scalar: bool = False) -> Array:
         return self._estimator.evaluate(self, offsets, derivative, scalar)
@@ -225,12 +225,12 @@ class Fit(BaseFit):
 
     @jax.jit
     def _spline(self) -> Spline:
-        return self._basis._spline(self._masked(self._coefficients))
+        return self._basis.from_bsplines(self._masked(self._coefficients))
 
     @jax.jit
     def _own_coefficients(self) -> Array:
         own = with_inferred_sharding(
-            type(self._basis)._own_coefficients, self._basis, self._coefficients
+            type(self._basis).own_coefficients, self._basis, self._coefficients
         )
         return self._masked(self._padded(own))
 
@@ -273,7 +273,7 @@ class Fit(BaseFit):
     @jax.jit
     def _covariance(self, posterior: Posterior, sigma: Array) -> Array:
         def to_own(matrix: Array) -> Array:
-            return jax.vmap(self._basis._own_coefficients, -1, -1)(matrix).mT
+            return jax.vmap(self._basis.own_coefficients, -1, -1)(matrix).mT
 
         unscaled = to_own(to_own(posterior.covariance(self)))
         sigma = sigma[..., None, None]
@@ -283,7 +283,7 @@ class Fit(BaseFit):
 
     @property
     def _breaks(self) -> Array:
-        return self._basis._breaks(self._coefficients.dtype)[0]
+        return self._basis.breaks(self._coefficients.dtype)[0]
 
     @property
     def _points(self) -> Points:
@@ -297,5 +297,5 @@ class Fit(BaseFit):
     def _padded(self, values: Array) -> Array:
         """`(..., basis.size)` values, with NaN for the functions of spare knots."""
         size = self._basis.size
-        used = size - self._basis._space.multiplicity * self._spare_knots
+        used = size - self._basis.space.multiplicity * self._spare_knots
         return jnp.where(with_rank(jnp.arange(size), self.status.ndim) < used, values, jnp.nan)

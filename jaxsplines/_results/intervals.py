@@ -77,7 +77,7 @@ def _tube_length(fit: "Fit", posterior: Posterior) -> Array:
 
 def _jumps(fit: "Fit") -> Array:
     """The number of knots at which the curve may be discontinuous."""
-    space, breaks = fit._basis._space, fit._breaks
+    space, breaks = fit._basis.space, fit._breaks
     repeats = -(-(space.degree + 1) // space.multiplicity)
     knots = breaks[..., 1:-1]
     count = max(knots.shape[-1] - repeats + 1, 0)

@@ -63,11 +63,11 @@ class Task:
 
     @property
     def space(self) -> Space:
-        return dataclasses.replace(self.basis._space, points_outside=self.points_outside)
+        return dataclasses.replace(self.basis.space, points_outside=self.points_outside)
 
     def breaks(self) -> tuple[Array, Array]:
         """The basis' breaks and flags."""
-        return self.basis._breaks(self.data.y.dtype)
+        return self.basis.breaks(self.data.y.dtype)
 
     def coarse_x(self, coefficients: Array | None = None, link: bool = False) -> Array:
         """Flag the series whose x is too coarse in float32, for its range or for its spline."""
@@ -109,14 +109,18 @@ def prepare(x: Any, y: Any, weights: Any, basis: Basis) -> Task:
     """Convert and check a fitter's arguments, and place the basis."""
     require_basis(basis)
     x, y, weights = as_samples(x, y, weights)
-    rank = len(batch_shape(x=x, y=y, weights=weights, knots=basis._knots, domain=basis._domain))
+    rank = len(
+        batch_shape(
+            x=x, y=y, weights=weights, knots=basis.knot_offsets, domain=basis.domain_offsets
+        )
+    )
     dtype = float_dtype(x, y, weights)
     weights = None if weights is None else to_device(with_rank(weights, rank), dtype)
-    placed, offsets = basis._place(with_rank(x, rank), weights, dtype, y)
+    placed, offsets = basis.place_and_measure(with_rank(x, rank), weights, dtype, y)
     y = to_device(with_rank(y, rank), dtype)
     narrow_already = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= 4
-    rounded_from = placed._known_axis.origin[..., 0] * narrow_already
-    return Task(Data(offsets, y, weights), placed, rounded_from, basis._domain is not None)
+    rounded_from = placed.known_axis.origin[..., 0] * narrow_already
+    return Task(Data(offsets, y, weights), placed, rounded_from, basis.domain_offsets is not None)
 
 
 def map_over_design(

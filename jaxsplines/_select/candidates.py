@@ -28,7 +28,7 @@ def measure_data(x: Any, y: Any, weights: Any, like: Basis | None = None) -> Tas
     """Convert the data once for all candidates: from an origin near x, or that of `like`."""
     plain = BSplineBasis(0)
     if like is not None:
-        plain = replace(plain, _axis=like._axis, _domain=like._domain)
+        plain = replace(plain, axis=like.axis, domain_offsets=like.domain_offsets)
     return prepare(x, y, weights, plain)
 
 
@@ -69,33 +69,39 @@ class Stack:
             jnp.where(chosen[..., None], a, 0).sum(axis=-2) for a in (self.knots, self.domains)
         )
         counts = jnp.where(chosen, self._counts, 0).sum(axis=-1, dtype=jnp.int32)
-        return replace(self.basis, _knots=knots, _domain=domain), counts
+        return replace(self.basis, knot_offsets=knots, domain_offsets=domain), counts
 
 
 def kind_of(basis: Basis) -> Hashable:
     """What bases must have in common to be the bases of one `Fit`."""
-    return type(basis), basis.degree, basis._space.multiplicity
+    return type(basis), basis.degree, basis.space.multiplicity
 
 
 def _on_axis(basis: Basis, axis: Axis, data: Data) -> Basis:
     """The same basis with its positions measured on the data's axis, and checked against x."""
-    basis = basis._with_rank(data.rank)
-    if basis._axis is None:
-        knots = None if basis._knots is None else axis.offsets(basis._knots, data.x.dtype, "knots")
-        return replace(basis, _axis=axis, _knots=knots)
-    if axis.dates and not basis._axis.dates:
+    basis = basis.with_rank(data.rank)
+    if basis.axis is None:
+        knots = (
+            None
+            if basis.knot_offsets is None
+            else axis.offsets(basis.knot_offsets, data.x.dtype, "knots")
+        )
+        return replace(basis, axis=axis, knot_offsets=knots)
+    if axis.dates and not basis.axis.dates:
         raise TypeError(
             "x holds dates, but a candidate is defined on numbers. "
             "Give x, knots and domain all as dates, or all as numbers."
         )
     theirs, ours = (
-        a if is_traced(a) else np.asarray(a, np.float64) for a in (basis._axis.origin, axis.origin)
+        a if is_traced(a) else np.asarray(a, np.float64) for a in (basis.axis.origin, axis.origin)
     )
     shift = (theirs - ours).sum(axis=-1, keepdims=True)
-    knots, domain = (None if a is None else a + shift for a in (basis._knots, basis._domain))
-    basis = replace(basis, _axis=axis, _knots=knots, _domain=domain)
+    knots, domain = (
+        None if a is None else a + shift for a in (basis.knot_offsets, basis.domain_offsets)
+    )
+    basis = replace(basis, axis=axis, knot_offsets=knots, domain_offsets=domain)
     if domain is None and knots is not None:
-        return basis._checked_against(data.x, data.weights)
+        return basis.checked_against(data.x, data.weights)
     return basis
 
 
@@ -106,33 +112,36 @@ def stack(candidates: Sequence[Basis], x: AnyArray, task: Task) -> Stack:
         # The data may lie many periods from the domain, which must not lose its digits.
         task = measure_data(x, task.data.y, task.data.weights, like=first)
     data, rank, dtype = task.data, task.data.rank, task.data.x.dtype
-    candidates = [_on_axis(candidate, task.basis._known_axis, data) for candidate in candidates]
+    candidates = [_on_axis(candidate, task.basis.known_axis, data) for candidate in candidates]
     counts = tuple(candidate.n_knots for candidate in candidates)
     rules = [_rule(candidate) for candidate in candidates]
     knots, domains = _place(
         data,
-        _stacked([candidate._knots for candidate in candidates], max(counts), rank, dtype),
-        _stacked([candidate._domain for candidate in candidates], 2, rank, dtype),
+        _stacked([candidate.knot_offsets for candidate in candidates], max(counts), rank, dtype),
+        _stacked([candidate.domain_offsets for candidate in candidates], 2, rank, dtype),
         *(with_rank(np.array(a, np.int32), rank) for a in (rules, counts)),
         _QUANTILE in rules,
-        _QUANTILE in rules or any(candidate._domain is None for candidate in candidates),
+        _QUANTILE in rules or any(candidate.domain_offsets is None for candidate in candidates),
     )
-    basis, offsets = replace(candidates[0], _knots=None, _domain=None, n_knots=max(counts)), data.x
+    basis, offsets = (
+        replace(candidates[0], knot_offsets=None, domain_offsets=None, n_knots=max(counts)),
+        data.x,
+    )
     if isinstance(first, PeriodicBasis):
         basis = assemble(RaggedPeriodicBasis, **vars(basis))
         if _have_one_domain(candidates):
-            offsets = to_device(candidates[0]._measure(with_rank(x, rank), dtype), dtype)
+            offsets = to_device(candidates[0].measure(with_rank(x, rank), dtype), dtype)
     return Stack(basis, offsets, task.rounded_from, knots, domains, counts)
 
 
 def _rule(basis: Basis) -> int:
-    if basis._knots is not None or basis.n_knots == 0:
+    if basis.knot_offsets is not None or basis.n_knots == 0:
         return _GIVEN
     return _UNIFORM if basis.placement == "uniform" else _QUANTILE
 
 
 def _have_one_domain(candidates: Sequence[Basis]) -> bool:
-    domains: list[Any] = [candidate._domain for candidate in candidates]
+    domains: list[Any] = [candidate.domain_offsets for candidate in candidates]
     return not is_traced(*domains) and all(np.array_equal(a, domains[0]) for a in domains)
 
 

@@ -161,7 +161,7 @@ def select(
     stacks = [stack([bases[i] for i in group], x, task) for group in members.values()]
     order = np.argsort(np.concatenate([*members.values()]))
     sizes = np.concatenate([each.sizes for each in stacks])[order]
-    outside = any(basis._domain is not None for basis in bases)
+    outside = any(basis.domain_offsets is not None for basis in bases)
     rule = _Rule(
         criterion,
         count,
@@ -285,7 +285,7 @@ def _score(
     rule: _Rule, data: Data, candidates: Stack, labels: Array | None, keys: Array
 ) -> tuple[Scores, Array]:
     dtype, length = data.y.dtype, data.x.shape[-1]
-    space = dataclasses.replace(candidates.basis._space, points_outside=rule.points_outside)
+    space = dataclasses.replace(candidates.basis.space, points_outside=rule.points_outside)
     rounding, folds = max(2 * float(jnp.finfo(dtype).eps), 1e-13), rule.folds
     scorer = Scorer(space, rule.criterion, folds, rule.largest_fold, rounding)
 

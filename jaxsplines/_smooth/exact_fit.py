@@ -94,7 +94,7 @@ def smooth_exactly(x: Any, y: Any, weights: Any, smoothness: Smoothness) -> Fit:
     grid, knots, counts = _arrange(data)
     lam, lam_status = _settle(data, grid, smoothness)
     outcome, curve = _solve(task, grid, lam, lam_status)
-    basis = replace(task.basis, _knots=knots, n_knots=knots.shape[-1])
+    basis = replace(task.basis, knot_offsets=knots, n_knots=knots.shape[-1])
     return Fit._of(replace(task, basis=basis), outcome, ExactEstimator(lam, curve), counts)
 
 

@@ -55,9 +55,9 @@ class Basis(abc.ABC):
     Fitters place a basis on their x, and the result's `basis` is the placed one.
     """
 
-    _knots: AnyArray | None
-    _domain: AnyArray | None
-    _axis: Axis | None
+    knot_offsets: AnyArray | None
+    domain_offsets: AnyArray | None
+    axis: Axis | None
     """None until some position is known; knots without an axis are in the caller's units."""
     n_knots: int = static()
     degree: int = static()
@@ -69,9 +69,9 @@ class Basis(abc.ABC):
         if positions is None and ends is not None and (placement == "uniform" or count == 0):
             positions = uniform_knots(count, ends)
         vars(self).update(
-            _knots=positions,
-            _domain=ends,
-            _axis=axis,
+            knot_offsets=positions,
+            domain_offsets=ends,
+            axis=axis,
             n_knots=count,
             degree=whole_number(degree, "degree", 0, MAX_DEGREE),
             placement=placement,
@@ -79,30 +79,30 @@ class Basis(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def _space(self) -> Space:
+    def space(self) -> Space:
         """The space that the solver works in."""
 
     @property
     def size(self) -> int:
         """The number of basis functions, which is the number of coefficients."""
-        return self._space.size
+        return self.space.size
 
     @property
     def knots(self) -> Any:
         """The interior knots, `(..., K)`, in the caller's units; until placed, their count."""
-        if self._knots is None:
+        if self.knot_offsets is None:
             return self.n_knots
-        return self._knots if self._axis is None else self._axis.restore(self._knots)
+        return self.knot_offsets if self.axis is None else self.axis.restore(self.knot_offsets)
 
     @property
     def domain(self) -> Any:
         """The ends of the domain, `(..., 2)`, in the caller's units; until placed, None."""
-        return None if self._domain is None else self._known_axis.restore(self._domain)
+        return None if self.domain_offsets is None else self.known_axis.restore(self.domain_offsets)
 
     @property
     def is_placed(self) -> bool:
         """Whether both the knots and the domain are fixed."""
-        return self._knots is not None and self._domain is not None
+        return self.knot_offsets is not None and self.domain_offsets is not None
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -116,7 +116,9 @@ class Basis(abc.ABC):
         """
         x, _, weights = as_samples(x, None, weights)
         dtype = float_dtype(x)
-        return self._place(x, None if weights is None else to_device(weights, dtype), dtype)[0]
+        return self.place_and_measure(
+            x, None if weights is None else to_device(weights, dtype), dtype
+        )[0]
 
     def __call__(self, x: Any, derivative: int = 0, intercept: bool = True) -> Array:
         """The design matrix at `(..., m)` points, `(..., m, size)`.
@@ -145,61 +147,65 @@ class Basis(abc.ABC):
         return f"{type(self).__name__}({self.n_knots} knots, degree {self.degree}, {state})"
 
     @property
-    def _tails(self) -> Tails:
+    def tails(self) -> Tails:
         modes = {"free": "polynomial", "natural": "linear", "periodic": "periodic"}
-        return TAILS[modes[self._space.ends]]
+        return TAILS[modes[self.space.ends]]
 
     @property
-    def _known_axis(self) -> Axis:
-        assert self._axis is not None
-        return self._axis
+    def known_axis(self) -> Axis:
+        assert self.axis is not None
+        return self.axis
 
-    def _with_rank(self, rank: int) -> Self:
+    def with_rank(self, rank: int) -> Self:
         return jax.tree.map(lambda leaf: with_rank(leaf, rank), self)
 
-    def _measure(self, x: AnyArray, dtype: DTypeLike) -> Any:
-        cycle = self._domain if self._space.ends == "periodic" else None
-        return measure(x, self._known_axis, dtype, cycle)
+    def measure(self, x: AnyArray, dtype: DTypeLike) -> Any:
+        cycle = self.domain_offsets if self.space.ends == "periodic" else None
+        return measure(x, self.known_axis, dtype, cycle)
 
-    def _place(
+    def place_and_measure(
         self, x: AnyArray, weights: Array | None, dtype: np.dtype, y: AnyArray | None = None
     ) -> tuple[Self, Array]:
         """The placed basis, and x measured on its axis. Gaps in y move only the origin."""
-        rank = len(batch_shape(x=x, weights=weights, knots=self._knots, domain=self._domain))
-        basis = self._with_axis(x, y, weights, dtype)._with_rank(rank)
-        offsets = basis._measure(with_rank(x, rank), dtype)
-        if basis._domain is None and basis._knots is not None:
-            basis = basis._checked_against(offsets, weights)
+        rank = len(
+            batch_shape(x=x, weights=weights, knots=self.knot_offsets, domain=self.domain_offsets)
+        )
+        basis = self._with_axis(x, y, weights, dtype).with_rank(rank)
+        offsets = basis.measure(with_rank(x, rank), dtype)
+        if basis.domain_offsets is None and basis.knot_offsets is not None:
+            basis = basis.checked_against(offsets, weights)
         offsets = to_device(offsets, dtype)
         if basis.is_placed:
             return basis, offsets
         # Quantiles are of where the points are, not of where a period wraps them to.
         unwrapped = (
-            offsets if basis._space.ends != "periodic" else basis._known_axis.offsets(x, dtype)
+            offsets if basis.space.ends != "periodic" else basis.known_axis.offsets(x, dtype)
         )
-        if basis._knots is None and basis.placement == "quantile" and weights is None:
+        if basis.knot_offsets is None and basis.placement == "quantile" and weights is None:
             unwrapped = _presorted(unwrapped)
         knots, domain = basis._open_positions(unwrapped, weights)
         return replace(
             basis,
-            _knots=knots if basis._knots is None else basis._knots,
-            _domain=domain if basis._domain is None else basis._domain,
+            knot_offsets=knots if basis.knot_offsets is None else basis.knot_offsets,
+            domain_offsets=domain if basis.domain_offsets is None else basis.domain_offsets,
         ), offsets
 
     def _with_axis(
         self, x: AnyArray, y: AnyArray | None, weights: Array | None, dtype: np.dtype
     ) -> Self:
-        if self._axis is not None:
+        if self.axis is not None:
             return self
         axis = Axis.for_points(x, y, weights, dtype)
-        knots = None if self._knots is None else axis.offsets(self._knots, dtype, "knots")
-        return replace(self, _axis=axis, _knots=knots)
+        knots = (
+            None if self.knot_offsets is None else axis.offsets(self.knot_offsets, dtype, "knots")
+        )
+        return replace(self, axis=axis, knot_offsets=knots)
 
-    def _checked_against(self, x: AnyArray, weights: Array | None) -> Self:
+    def checked_against(self, x: AnyArray, weights: Array | None) -> Self:
         """Given knots, checked against the range of x if that is one concrete domain."""
-        assert self._knots is not None
+        assert self.knot_offsets is not None
         arrays = [x] if weights is None else [x, weights]
-        if is_traced(self._knots, *arrays) or any(a.size > a.shape[-1] for a in arrays):
+        if is_traced(self.knot_offsets, *arrays) or any(a.size > a.shape[-1] for a in arrays):
             return self
         values = np.asarray(x)
         usable = np.isfinite(values) & (True if weights is None else np.asarray(weights) > 0)
@@ -208,12 +214,12 @@ class Basis(abc.ABC):
         if not lowest < highest:
             return self
         domain = with_rank(np.array([lowest, highest]), x.ndim - 1)
-        knots = checked_knots(np.asarray(self._knots), domain, self._known_axis)
-        return replace(self, _knots=knots, _domain=domain, n_knots=knots.shape[-1])
+        knots = checked_knots(np.asarray(self.knot_offsets), domain, self.known_axis)
+        return replace(self, knot_offsets=knots, domain_offsets=domain, n_knots=knots.shape[-1])
 
     @jax.jit
     def _open_positions(self, x: Array, weights: Array | None) -> tuple[Array | None, Array]:
-        count, placement, needs_knots = self.n_knots, self.placement, self._knots is None
+        count, placement, needs_knots = self.n_knots, self.placement, self.knot_offsets is None
 
         def kernel(x: Array, weights: Array, domain: Array | None) -> tuple[Array | None, Array]:
             domain = data_range(x, weights) if domain is None else domain
@@ -225,25 +231,27 @@ class Basis(abc.ABC):
 
         rank = x.ndim - 1
         weights = with_rank(equal_weights(x) if weights is None else weights, rank)
-        domain = None if self._domain is None else self._domain.astype(x.dtype)
+        domain = None if self.domain_offsets is None else self.domain_offsets.astype(x.dtype)
         return map_series(kernel, x, weights, domain, rank=rank, dtype=x.dtype)
 
-    def _breaks(self, dtype: DTypeLike) -> tuple[Array, Array]:
+    def breaks(self, dtype: DTypeLike) -> tuple[Array, Array]:
         """The `(..., K + 2)` breaks of a placed basis, and a `Status` for each series."""
-        return make_breaks(jnp.asarray(self._knots, dtype), jnp.asarray(self._domain, dtype))
+        return make_breaks(
+            jnp.asarray(self.knot_offsets, dtype), jnp.asarray(self.domain_offsets, dtype)
+        )
 
-    def _knot_vector(self, dtype: DTypeLike) -> tuple[Array, Array]:
+    def padded_knots(self, dtype: DTypeLike) -> tuple[Array, Array]:
         """The knot vector, and a `(..., 1)` mask of the series where it is a stand-in."""
-        breaks, status = self._breaks(dtype)
-        return self._space.knot_vector(breaks), has(status, Status.INVALID_BASIS)[..., None]
+        breaks, status = self.breaks(dtype)
+        return self.space.knot_vector(breaks), has(status, Status.INVALID_BASIS)[..., None]
 
-    def _spline(self, coefficients: Array) -> Spline:
+    def from_bsplines(self, coefficients: Array) -> Spline:
         """The spline with these B-spline coefficients, which have all the batch axes."""
-        knot_vector, invalid = self._knot_vector(coefficients.dtype)
+        knot_vector, invalid = self.padded_knots(coefficients.dtype)
         knot_vector = jnp.where(invalid, jnp.nan, knot_vector)
-        return spline_on_axis(self._known_axis, knot_vector, coefficients, self.degree, self._tails)
+        return spline_on_axis(self.known_axis, knot_vector, coefficients, self.degree, self.tails)
 
-    def _own_coefficients(self, coefficients: Array) -> Array:
+    def own_coefficients(self, coefficients: Array) -> Array:
         """Finite B-spline coefficients of a spline in this space, in this basis' terms."""
         return coefficients[..., : self.size]
 
@@ -251,19 +259,19 @@ class Basis(abc.ABC):
         points, dtype, scalar = as_query(x, self.batch_shape, None)
         basis = self if self.is_placed else self.place(points)
         derivative = whole_number(derivative, "derivative")
-        return basis._design_at(
-            basis._measure(points, dtype), derivative, bool(intercept), dense, scalar
+        return basis.design_at(
+            basis.measure(points, dtype), derivative, bool(intercept), dense, scalar
         )
 
     @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
-    def _design_at(
+    def design_at(
         self, x: Array, derivative: int, intercept: bool, dense: bool, scalar: bool
     ) -> Any:
         rank = max(x.ndim - 1, len(self.batch_shape))
         size = self.size - (not intercept)
 
         def design(basis: Basis, x: Array) -> Any:
-            undefined = jnp.isnan(x) | basis._knot_vector(x.dtype)[1]
+            undefined = jnp.isnan(x) | basis.padded_knots(x.dtype)[1]
             columns, values = basis._entries(jnp.where(jnp.isnan(x), 0, x), derivative, intercept)
             if dense:
                 return jnp.where(
@@ -272,17 +280,17 @@ class Basis(abc.ABC):
             values = jnp.where(undefined[None], jnp.nan, jnp.where(columns < 0, 0, values))
             return LocalDesign(*(jnp.moveaxis(a, 0, -1) for a in (jnp.maximum(columns, 0), values)))
 
-        result = with_inferred_sharding(design, self._with_rank(rank), with_rank(x, rank))
+        result = with_inferred_sharding(design, self.with_rank(rank), with_rank(x, rank))
         return jax.tree.map(lambda a: a[..., 0, :], result) if scalar else result
 
     def _entries(self, x: Array, derivative: int, intercept: bool) -> tuple[Array, Array]:
         """`(k, ..., m)` columns and values of the design matrix; negative columns are void."""
-        columns, values = self._bspline_entries(x, derivative)
+        columns, values = self.bspline_entries(x, derivative)
         return columns % self.size - (not intercept), values
 
-    def _bspline_entries(self, x: Array, derivative: int) -> tuple[Array, Array]:
-        knot_vector, _ = self._knot_vector(x.dtype)
-        return extrapolated_values(knot_vector, self.degree, self._tails, x, derivative)
+    def bspline_entries(self, x: Array, derivative: int) -> tuple[Array, Array]:
+        knot_vector, _ = self.padded_knots(x.dtype)
+        return extrapolated_values(knot_vector, self.degree, self.tails, x, derivative)
 
 
 def _presorted(x: AnyArray) -> AnyArray:

@@ -44,7 +44,7 @@ class BSplineBasis(Basis):
         vars(self).update(continuity=whole_number(continuity, "continuity", -1, smoothest))
 
     @property
-    def _space(self) -> Space:
+    def space(self) -> Space:
         return Space(self.degree, self.n_knots + 1, self.degree - self.continuity)
 
 
@@ -76,5 +76,5 @@ class PeriodicBasis(Basis):
         super().__init__(knots, degree, domain, placement)
 
     @property
-    def _space(self) -> Space:
+    def space(self) -> Space:
         return Space(self.degree, self.n_knots + 1, ends="periodic")

@@ -37,17 +37,17 @@ class NaturalBasis(Basis):
         super().__init__(knots, 3, domain, placement)
 
     @property
-    def _space(self) -> Space:
+    def space(self) -> Space:
         return Space(3, self.n_knots + 1, ends="natural")
 
-    def _own_coefficients(self, coefficients: Array) -> Array:
+    def own_coefficients(self, coefficients: Array) -> Array:
         for mirror in self._mirrors(coefficients.dtype, skipped=0):
             coefficients = reflect(coefficients, mirror)
         return coefficients[..., 2:]
 
     def _entries(self, x: Array, derivative: int, intercept: bool) -> tuple[Array, Array]:
         skipped = int(not intercept)
-        columns, values = self._bspline_entries(x, derivative)
+        columns, values = self.bspline_entries(x, derivative)
         columns, values = columns - skipped, jnp.where(columns < skipped, 0, values)
         first, second = self._mirrors(x.dtype, skipped)
 
@@ -70,7 +70,7 @@ class NaturalBasis(Basis):
 
     def _mirrors(self, dtype: Any, skipped: int) -> tuple[Array, Array]:
         """The vectors m of the reflections `I - m m'`, without `skipped` leading B-splines."""
-        knot_vector, _ = self._knot_vector(dtype)
+        knot_vector, _ = self.padded_knots(dtype)
         start = knot_vector[..., :1]
         unitless = (knot_vector - start) / (knot_vector[..., -1:] - start)
         curvature = local_values(unitless, 3, domain_of(unitless, 3), derivative=2)

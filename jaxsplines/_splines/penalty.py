@@ -31,7 +31,7 @@ class Roughness:
     def checked(cls, basis: "Basis", kind: Any, order: Any) -> "Roughness":
         """The caller's choice, or an error if it makes no sense for `basis`."""
         kind = one_of(kind, "penalty", ("derivative", "difference", "ridge"))
-        order, space = whole_number(order, "order"), basis._space
+        order, space = whole_number(order, "order"), basis.space
         if kind == "ridge":
             return cls(kind, 0)
         if order > basis.degree:
@@ -52,14 +52,14 @@ class Roughness:
         """The penalty for a placed basis that is an operand of a `map_series` kernel."""
         from jaxsplines._splines.truncated_power import TruncatedPowerBasis
 
-        space, (breaks, _) = basis._space, basis._breaks(jnp.float64)
+        space, (breaks, _) = basis.space, basis.breaks(jnp.float64)
         if self.kind == "derivative":
             return roughness.derivative_penalty(space, breaks, self.order)
         if self.kind == "difference":
             return roughness.difference_penalty(space, breaks, self.order)
         if not isinstance(basis, TruncatedPowerBasis):
             return roughness.ridge_penalty(space, breaks)
-        origin = basis._known_axis.origin.sum(axis=1)
+        origin = basis.known_axis.origin.sum(axis=1)
         return roughness.power_ridge_penalty(space, breaks, origin, _to_own(basis, breaks).T)
 
 
@@ -71,11 +71,11 @@ def penalty_matrix(basis: "Basis", kind: str, order: int) -> Any:
             "The penalty depends on the knots and the domain, which are not fixed yet. "
             "Call basis.place(x) first, or use the basis of a fit."
         )
-    basis = basis._with_rank(len(basis.batch_shape))
+    basis = basis.with_rank(len(basis.batch_shape))
     if not is_traced(*jax.tree.leaves(basis)):
         with jax.ensure_compile_time_eval(), jax.enable_x64(True):
             return np.array(_matrix(choice, basis, np.dtype(np.float64)))
-    return _matrix(choice, basis, float_dtype(basis._knots, basis._domain))
+    return _matrix(choice, basis, float_dtype(basis.knot_offsets, basis.domain_offsets))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
@@ -86,7 +86,7 @@ def _matrix(choice: Roughness, basis: "Basis", dtype: np.dtype) -> Array:
 
 
 def _dense_penalty(choice: Roughness, basis: "Basis") -> Array:
-    breaks, status = basis._breaks(jnp.float64)
+    breaks, status = basis.breaks(jnp.float64)
     penalty, unknowns = choice.on(basis), _from_own(basis, breaks)
     pulls = jax.vmap(penalty.multiply)(unknowns)
     matrix = einsum("ips,jps->sij", unknowns, pulls)
@@ -105,7 +105,7 @@ def _to_own(basis: "Basis", breaks: Array) -> Array:
     """`(series, unknown, coefficient)`: the basis' own coefficients of each unknown's spline."""
 
     def own(unknowns: Array) -> Array:
-        return basis._own_coefficients(basis._space.bspline_coefficients(unknowns, breaks).T)
+        return basis.own_coefficients(basis.space.bspline_coefficients(unknowns, breaks).T)
 
     identity = jnp.broadcast_to(jnp.eye(basis.size)[..., None], (*[basis.size] * 2, len(breaks)))
     return jax.vmap(own, out_axes=1)(identity)

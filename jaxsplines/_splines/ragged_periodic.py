@@ -15,19 +15,19 @@ class RaggedPeriodicBasis(PeriodicBasis):
     """A `PeriodicBasis` in which a knot on the right end is spare, and its column zero."""
 
     @property
-    def _space(self) -> RaggedCycle:
+    def space(self) -> RaggedCycle:
         return RaggedCycle(self.degree, self.n_knots + 1, ends="periodic")
 
-    def _spline(self, coefficients: Array) -> Spline:
+    def from_bsplines(self, coefficients: Array) -> Spline:
         failed, dtype = jnp.isnan(coefficients[..., :1]), coefficients.dtype
-        arrays = jnp.where(failed, 0, coefficients), self._breaks(dtype)[0]
+        arrays = jnp.where(failed, 0, coefficients), self.breaks(dtype)[0]
         rank = coefficients.ndim - 1
-        converted = map_series(self._space.spline_coefficients, *arrays, rank=rank, dtype=dtype)
-        return super()._spline(jnp.where(failed, jnp.nan, converted))
+        converted = map_series(self.space.spline_coefficients, *arrays, rank=rank, dtype=dtype)
+        return super().from_bsplines(jnp.where(failed, jnp.nan, converted))
 
-    def _own_coefficients(self, coefficients: Array) -> Array:
-        breaks, _ = self._breaks(coefficients.dtype)
-        return self._space.unwrap(coefficients, breaks)[..., : self.size]
+    def own_coefficients(self, coefficients: Array) -> Array:
+        breaks, _ = self.breaks(coefficients.dtype)
+        return self.space.unwrap(coefficients, breaks)[..., : self.size]
 
-    def _bspline_entries(self, x: Array, derivative: int) -> tuple[Array, Array]:
-        return self._space.local_values(self._breaks(x.dtype)[0], x, derivative)
+    def bspline_entries(self, x: Array, derivative: int) -> tuple[Array, Array]:
+        return self.space.local_values(self.breaks(x.dtype)[0], x, derivative)

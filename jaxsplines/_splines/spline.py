@@ -78,10 +78,10 @@ class Spline:
     """
 
     coefficients: Array
-    _knot_vector: AnyArray
-    _axis: Axis
+    knot_offsets: AnyArray
+    axis: Axis
     degree: int = static()
-    _tails: Tails = static()
+    tails: Tails = static()
 
     def __init__(
         self,
@@ -107,10 +107,10 @@ class Spline:
         coefficients = jnp.array(coefficients, float_dtype(coefficients))
         vars(self).update(
             coefficients=jnp.broadcast_to(coefficients, (*batch, coefficients.shape[-1])),
-            _knot_vector=offsets,
-            _axis=Axis(with_rank(axis.origin, len(batch)), axis.dates),
+            knot_offsets=offsets,
+            axis=Axis(with_rank(axis.origin, len(batch)), axis.dates),
             degree=degree,
-            _tails=tails,
+            tails=tails,
         )
 
     @property
@@ -121,22 +121,22 @@ class Spline:
     @property
     def knot_vector(self) -> Any:
         """The padded knots, in the caller's units."""
-        return self._restore(self._knot_vector)
+        return self._restore(self.knot_offsets)
 
     @property
     def domain(self) -> Any:
         """The ends of the domain, `(..., 2)`, in the caller's units."""
-        return self._restore(domain_of(self._knot_vector, self.degree))
+        return self._restore(domain_of(self.knot_offsets, self.degree))
 
     @property
     def extrapolate(self) -> str:
         """The extrapolation mode; derivatives and antiderivatives may have further ones."""
         for name, tails in TAILS.items():
-            if tails == self._tails:
+            if tails == self.tails:
                 return name
-        if self._tails.kind == "periodic":
+        if self.tails.kind == "periodic":
             return "periodic with drift"
-        return "zero" if self._tails.order < 0 else f"degree {self._tails.order}"
+        return "zero" if self.tails.order < 0 else f"degree {self.tails.order}"
 
     def __call__(self, x: Any, derivative: int = 0) -> Array:
         """The value or a derivative at `(m,)` or `(..., m)` points, as `(..., m)`.
@@ -145,20 +145,20 @@ class Spline:
         """
         points, dtype, scalar = as_query(x, self.batch_shape, self.coefficients)
         cycle = None
-        if self._tails == TAILS["periodic"]:
-            cycle = domain_of(self._knot_vector, self.degree)
-        offsets = measure(points, self._axis, dtype, cycle)
-        return self._at(offsets, whole_number(derivative, "derivative"), scalar)
+        if self.tails == TAILS["periodic"]:
+            cycle = domain_of(self.knot_offsets, self.degree)
+        offsets = measure(points, self.axis, dtype, cycle)
+        return self.at_offsets(offsets, whole_number(derivative, "derivative"), scalar)
 
     @functools.partial(jax.jit, static_argnums=(2, 3))
-    def _at(self, offsets: Array, derivative: int = 0, scalar: bool = False) -> Array:
+    def at_offsets(self, offsets: Array, derivative: int = 0, scalar: bool = False) -> Array:
         rank = max(offsets.ndim - 1, len(self.batch_shape))
         knot_vector, coefficients, offsets = (
             with_rank(array.astype(offsets.dtype), rank)
-            for array in (self._knot_vector, self.coefficients, offsets)
+            for array in (self.knot_offsets, self.coefficients, offsets)
         )
         values = with_inferred_sharding(
-            lambda t, c, x: evaluate(t, c, self.degree, self._tails, x, derivative),
+            lambda t, c, x: evaluate(t, c, self.degree, self.tails, x, derivative),
             knot_vector,
             coefficients,
             offsets,
@@ -181,17 +181,17 @@ class Spline:
             knot_vector, coefficients = spline._transformed(operation)
             spline = replace(
                 spline,
-                _knot_vector=knot_vector,
+                knot_offsets=knot_vector,
                 coefficients=coefficients,
                 degree=max(spline.degree + (1 if times > 0 else -1), 0),
             )
-        return replace(spline, _tails=self._tails.integrated(times))
+        return replace(spline, tails=self.tails.integrated(times))
 
     def _transformed(
         self, operation: Callable[..., tuple[Array, Array]], *args: Array
     ) -> tuple[Array, Array]:
         """Apply an operation of `calculus`, keeping failed series NaN and harmless."""
-        given = self._knot_vector.astype(self.coefficients.dtype)
+        given = self.knot_offsets.astype(self.coefficients.dtype)
         knot_vector, coefficients, missing = without_nan(given, self.coefficients)
         knot_vector, coefficients = operation(knot_vector, coefficients, self.degree, *args)
         no_knots = jnp.isnan(given).any(axis=-1, keepdims=True)
@@ -202,12 +202,12 @@ class Spline:
         lower, lower_dtype, lower_scalar = as_query(a, self.batch_shape, self.coefficients, "a")
         upper, upper_dtype, upper_scalar = as_query(b, self.batch_shape, self.coefficients, "b")
         dtype = np.promote_types(lower_dtype, upper_dtype)
-        limits = (measure(limit, self._axis, dtype) for limit in (lower, upper))
+        limits = (measure(limit, self.axis, dtype) for limit in (lower, upper))
         return self._integrate(*limits, lower_scalar and upper_scalar)
 
     @functools.partial(jax.jit, static_argnums=3)
     def _integrate(self, a: Array, b: Array, scalar: bool) -> Array:
-        degree, tails = self.degree, self._tails.integrated(1)
+        degree, tails = self.degree, self.tails.integrated(1)
 
         def kernel(knot_vector: Array, coefficients: Array, a: Array, b: Array) -> Array:
             knot_vector, coefficients, missing = without_nan(knot_vector, coefficients)
@@ -216,7 +216,7 @@ class Spline:
             return jnp.where(missing, jnp.nan, end - start)
 
         rank = max(a.ndim, b.ndim, self.coefficients.ndim) - 1
-        arrays = [with_rank(v, rank) for v in (self._knot_vector, self.coefficients, a, b)]
+        arrays = [with_rank(v, rank) for v in (self.knot_offsets, self.coefficients, a, b)]
         integrals = map_series(kernel, *arrays, rank=rank, dtype=a.dtype)
         return integrals[..., 0] if scalar else integrals
 
@@ -227,14 +227,14 @@ class Spline:
             `(..., spans * degree)`, padded with NaN (NaT for dates). A jump across zero is
             no root, and neither is a span on which the spline is zero throughout.
         """
-        return self._axis.restore(self._roots())
+        return self.axis.restore(self._roots())
 
     @jax.jit
     def _roots(self) -> Array:
         dtype = self.coefficients.dtype
         if self.degree == 0:
             return self.coefficients[..., :0]
-        knot_vector, coefficients, _ = without_nan(self._knot_vector, self.coefficients)
+        knot_vector, coefficients, _ = without_nan(self.knot_offsets, self.coefficients)
         kernel = functools.partial(find_roots, self.degree, float(jnp.finfo(dtype).eps))
         footprint = 4 * coefficients.shape[-1] * self.degree
         rank = len(self.batch_shape)
@@ -253,7 +253,7 @@ class Spline:
                 f"insert_knot takes one knot per series, but x has shape {knot.shape[:-1]} "
                 f"and the batch has shape {self.batch_shape}. Call it once for each knot."
             )
-        spline, outside = self._insert(measure(knot, self._axis, self.coefficients.dtype))
+        spline, outside = self._insert(measure(knot, self.axis, self.coefficients.dtype))
         if not is_traced(outside) and outside:
             raise ValueError(f"The new knot {x} lies outside the domain {self.domain}.")
         return spline
@@ -261,15 +261,15 @@ class Spline:
     @jax.jit
     def _insert(self, knot: Array) -> tuple["Spline", Array]:
         knot = with_rank(knot, len(self.batch_shape))
-        domain = domain_of(self._knot_vector, self.degree).astype(knot.dtype)
+        domain = domain_of(self.knot_offsets, self.degree).astype(knot.dtype)
         outside = (knot < domain[..., :1]) | (knot > domain[..., 1:]) | jnp.isnan(knot)
         knot_vector, coefficients = self._transformed(calculus.insert_knot, knot)
         coefficients = jnp.where(outside, jnp.nan, coefficients)
-        return replace(self, _knot_vector=knot_vector, coefficients=coefficients), outside.any()
+        return replace(self, knot_offsets=knot_vector, coefficients=coefficients), outside.any()
 
     def pieces(self) -> Pieces:
         """The breakpoints, and each span's polynomial about its left end."""
-        breaks = domain_breaks(self._knot_vector, self.degree)
+        breaks = domain_breaks(self.knot_offsets, self.degree)
         return Pieces(self._restore(breaks), self._power_coefficients())
 
     @jax.jit
@@ -289,7 +289,7 @@ class Spline:
             return jnp.where(missing[..., None], jnp.nan, jnp.stack(shifted, axis=-1))
 
         rank, dtype = len(self.batch_shape), self.coefficients.dtype
-        return map_series(kernel, self._knot_vector, self.coefficients, rank=rank, dtype=dtype)
+        return map_series(kernel, self.knot_offsets, self.coefficients, rank=rank, dtype=dtype)
 
     def to_scipy(self) -> Any:
         """A `scipy.interpolate.BSpline` that is the same curve on the domain.
@@ -299,7 +299,7 @@ class Spline:
         """
         from scipy.interpolate import BSpline
 
-        knot_vector = Axis(self._axis.origin).restore(self._knot_vector)
+        knot_vector = Axis(self.axis.origin).restore(self.knot_offsets)
         rows = knot_vector.reshape(-1, knot_vector.shape[-1])
         if not (rows == rows[0]).all():
             raise ValueError(
@@ -336,7 +336,7 @@ class Spline:
         )
 
     def _restore(self, offsets: AnyArray) -> Any:
-        axis, offsets = without_shared_axes((self._axis, offsets), self.batch_shape)
+        axis, offsets = without_shared_axes((self.axis, offsets), self.batch_shape)
         return axis.restore(offsets)
 
 
@@ -347,10 +347,10 @@ def spline_on_axis(
     return assemble(
         Spline,
         coefficients=coefficients,
-        _knot_vector=knot_vector,
-        _axis=axis,
+        knot_offsets=knot_vector,
+        axis=axis,
         degree=degree,
-        _tails=tails,
+        tails=tails,
     )
 
 

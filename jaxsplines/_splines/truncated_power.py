@@ -39,27 +39,27 @@ class TruncatedPowerBasis(Basis):
         super().__init__(knots, degree, domain, placement)
 
     @property
-    def _space(self) -> Space:
+    def space(self) -> Space:
         return Space(self.degree, self.n_knots + 1)
 
     def _entries(self, x: Array, derivative: int, intercept: bool) -> tuple[Array, Array]:
         def monomial(base: Array, power: int) -> Array:
             return math.perm(power, derivative) * base ** max(power - derivative, 0)
 
-        knots = self._breaks(x.dtype)[0][..., 1:-1]
+        knots = self.breaks(x.dtype)[0][..., 1:-1]
         powers = self.degree - _repeats(knots)[0]
         knots, powers = (jnp.moveaxis(a, -1, 0)[..., None] for a in (knots, powers))
         past = x[None] - knots
         truncated = jnp.zeros_like(past)
         for power in range(self.degree + 1):
             truncated += jnp.where((past >= 0) & (powers == power), monomial(past, power), 0)
-        absolute = jnp.broadcast_to(self._known_axis.absolute(x), past.shape[1:])
+        absolute = jnp.broadcast_to(self.known_axis.absolute(x), past.shape[1:])
         plain = jnp.stack([monomial(absolute, power) for power in range(self.degree + 1)])
         values = jnp.concatenate([plain, truncated])
         return lax.broadcasted_iota(jnp.int32, values.shape, 0) - (not intercept), values
 
-    def _own_coefficients(self, coefficients: Array) -> Array:
-        space, degree = self._space, self.degree
+    def own_coefficients(self, coefficients: Array) -> Array:
+        space, degree = self.space, self.degree
 
         def kernel(breaks: Array, origin: Array, coefficients: Array) -> Array:
             # scaled[r] holds the B-spline coefficients of the r-th derivative, over r!.
@@ -88,8 +88,8 @@ class TruncatedPowerBasis(Basis):
                 [*plain, jnp.where((knots > lower) & (knots < upper), jumps, 0)], axis=1
             )
 
-        breaks, _ = self._breaks(coefficients.dtype)
-        origin, rank = self._known_axis.origin, coefficients.ndim - 1
+        breaks, _ = self.breaks(coefficients.dtype)
+        origin, rank = self.known_axis.origin, coefficients.ndim - 1
         return map_series(kernel, breaks, origin, coefficients, rank=rank, dtype=coefficients.dtype)
 
 
