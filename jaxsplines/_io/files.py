@@ -1,43 +1,39 @@
 """Save results as .npz files: their arrays, and a JSON description of how these fit together."""
 
+import contextlib
 import json
 import os
 import secrets
+import shutil
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxsplines._data.arrays import is_traced
-from jaxsplines._data.pytrees import assemble
-from jaxsplines._io.file_format import CLASSES, VERSION, fields_of
-from jaxsplines._io.precision import for_current_mode
+from jaxsplines._io.file_format import VERSION, Record, check, map_children
+from jaxsplines._io.migration import migrate
+from jaxsplines._io.precision import narrowed
+from jaxsplines._io.records import from_records, to_records
 
 _MANIFEST = "jaxsplines"
-_RENAMED = {
-    "_knots": "knot_offsets",
-    "_knot_vector": "knot_offsets",
-    "_domain": "domain_offsets",
-    "_axis": "axis",
-    "_tails": "tails",
-}
-_NAMES = {cls: name for name, cls in CLASSES.items()}
-# What zipfile, NumPy and `_decode` raise on bytes that are not what `save` wrote.
+# What zipfile, NumPy and the readers here raise on bytes that are not what `save` wrote.
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, OSError, RuntimeError),
-    *(KeyError, TypeError, ValueError),
+    *(AttributeError, LookupError, TypeError, ValueError),
 )
 
 
 def save(path: str | os.PathLike[str], result: Any, *, compact: bool = True) -> None:
     """Write a result to a file that this and every later release can `load`.
 
-    The file holds no code. It appears whole or not at all, and replaces any file at `path`.
+    The file holds no code. It appears whole or not at all, and replaces any file at `path`,
+    whose permissions it keeps.
 
     Args:
         path: Used as given; `.npz` is the fitting suffix.
@@ -51,12 +47,16 @@ def save(path: str | os.PathLike[str], result: Any, *, compact: bool = True) -> 
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save {path}: there is no directory {target.parent}.")
     arrays: dict[str, np.ndarray] = {}
-    manifest = {"version": VERSION, "result": _encode(result, "result", arrays, compact)}
+    records = to_records(result, compact)
+    manifest = {"version": VERSION, "result": _encode(records, "result", arrays)}
+    _checked(records)
     arrays[_MANIFEST] = np.array(json.dumps(manifest).encode())
 
     draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         with draft.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
             np.savez(file, **arrays)  # type: ignore[arg-type]
             file.flush()
             os.fsync(file.fileno())
@@ -69,34 +69,62 @@ def load(path: str | os.PathLike[str]) -> Any:
     """Read what `save` wrote, bit for bit; with x64 off, float64 results become float32.
 
     Raises:
-        ValueError: If the file is damaged, is not from `save`, or needs a newer release.
+        ValueError: If the file is damaged, is not from `save` or needs a newer release; or if
+            x64 is off and it holds JAX integers that need 64 bits.
     """
     with open(path, "rb") as file:
         if not b"PK".startswith(file.read(2)):
             raise ValueError(f"{path} was not written by jaxsplines.save: it is not an .npz file.")
-        file.seek(0)
-        try:
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays, jax.enable_x64(True):
-                manifest = json.loads(arrays[_MANIFEST].item()) if _MANIFEST in arrays else None
-                readable = manifest is not None and manifest["version"] <= VERSION
-                result = _decode(manifest["result"], arrays) if manifest and readable else None
-        except _DAMAGE as error:
-            raise ValueError(f"{path} is truncated or damaged ({error}).") from error
-    if manifest is None:
+        with _reporting_damage(path):
+            arrays = _read_archive(file)
+    if _MANIFEST not in arrays:
         raise ValueError(f"{path} was not written by jaxsplines.save: it is some other archive.")
-    if not readable:
+    with _reporting_damage(path):
+        manifest = json.loads(arrays[_MANIFEST].item())
+        is_newer = manifest["version"] > VERSION
+    if is_newer:
         raise ValueError(
             f"{path} has format version {manifest['version']}, but this release reads versions "
             f"up to {VERSION}. Upgrade jaxsplines to open it."
         )
-    return for_current_mode(result)
+    with _reporting_damage(path), jax.enable_x64(True):
+        records = _checked(_decode(migrate(manifest, arrays)["result"], arrays))
+    records = narrowed(records)
+    with _reporting_damage(path):
+        return from_records(records)
 
 
-def _encode(node: Any, where: str, arrays: dict[str, np.ndarray], compact: bool) -> Any:
+@contextlib.contextmanager
+def _reporting_damage(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        raise ValueError(f"{path} is truncated or damaged ({error}).") from error
+
+
+def _read_archive(file: BinaryIO) -> dict[str, np.ndarray]:
+    """The arrays of a file from `save`, or none if it is some other archive."""
+    # NumPy reads only as far as an array's header says, and so may never reach the checksum.
+    with zipfile.ZipFile(file) as archive:
+        if (entry := archive.testzip()) is not None:
+            raise ValueError(f"entry {entry} fails its checksum")
+    with np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+        return dict(arrays) if _MANIFEST in arrays else {}
+
+
+def _checked(node: Any) -> Any:
+    """Return `node`, or raise a `ValueError` if the parts of some record do not fit together."""
+    if not isinstance(node, Record):
+        return map_children(_checked, node)
+    check(node, {})
+    return node
+
+
+def _encode(node: Any, where: str, arrays: dict[str, np.ndarray]) -> Any:
     """Describe `node` for JSON, and add its arrays to `arrays`."""
 
     def child(value: Any, step: str) -> Any:
-        return _encode(value, where + step, arrays, compact)
+        return _encode(value, where + step, arrays)
 
     if isinstance(node, jax.Array | np.ndarray | np.generic):
         return _encode_array(node, where, arrays)
@@ -104,10 +132,9 @@ def _encode(node: Any, where: str, arrays: dict[str, np.ndarray], compact: bool)
         return node
     if isinstance(node, float):
         return {"float": node.hex()}
-    if type(node) in _NAMES:
-        node = node.compact() if compact and hasattr(node, "compact") else node
-        fields = {name: child(getattr(node, name), f".{name}") for name in fields_of(type(node))}
-        return {"class": _NAMES[type(node)], "fields": fields}
+    if isinstance(node, Record):
+        fields = {name: child(value, f".{name}") for name, value in node.fields.items()}
+        return {"record": node.type, "fields": fields}
     if type(node) in (list, tuple):
         return {type(node).__name__: [child(item, f"[{i}]") for i, item in enumerate(node)]}
     if type(node) is dict:
@@ -156,11 +183,6 @@ def _decode(node: Any, arrays: Mapping[str, np.ndarray]) -> Any:
             return tuple(_decode(item, arrays) for item in items)
         case {"dict": pairs}:
             return {_decode(key, arrays): _decode(value, arrays) for key, value in pairs}
-        case {"class": name, "fields": dict(fields)}:
-            if name.endswith("Basis") or name == "Spline":
-                fields = {_RENAMED.get(key, key): value for key, value in fields.items()}
-            if name not in CLASSES or set(fields) != set(fields_of(CLASSES[name])):
-                raise ValueError(f"the format has no {name} with the fields {', '.join(fields)}")
-            cls, values = CLASSES[name], {key: _decode(fields[key], arrays) for key in fields}
-            return cls(**values) if issubclass(cls, tuple) else assemble(cls, **values)
+        case {"record": str(name), "fields": dict(fields)}:
+            return Record(name, {key: _decode(value, arrays) for key, value in fields.items()})
     raise ValueError(f"unknown entry {node!r:.60}")

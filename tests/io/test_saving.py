@@ -1,5 +1,6 @@
 import json
 import os
+import stat
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import pytest
 
 import jaxsplines as js
 from jaxsplines._io.file_format import VERSION
+from tests.saved import FOLDER
 from tests.support import AT, X, Y, assert_close, no_compilation, run_python
 
 HAT = js.Spline([0, 0, 1, 2, 2], [0, 1, 0], degree=1)
@@ -59,6 +61,26 @@ def test_values_beyond_float32_are_not_lost_in_silence(path):
         js.load(path)
 
 
+def test_integers_beyond_32_bits_are_refused_rather_than_wrapped(path):
+    with jax.enable_x64(True):
+        js.save(path, [jnp.array([-(2**31), 5]), np.array([2**40])])
+    assert [array.tolist() for array in js.load(path)] == [[-(2**31), 5], [2**40]]
+    with jax.enable_x64(True):
+        js.save(path, jnp.array([2**40]))
+        assert js.load(path).tolist() == [2**40]
+    with pytest.raises(ValueError, match=r"^Some int64 values.*jax_enable_x64"):
+        js.load(path)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o444])
+def test_a_replaced_file_keeps_its_permissions(path, mode):
+    js.save(path, "old")
+    path.chmod(mode)
+    js.save(path, "new")
+    assert js.load(path) == "new" and stat.S_IMODE(path.stat().st_mode) == mode
+
+
 def test_a_failed_save_leaves_the_old_file_alone(path, monkeypatch):
     def full_disk(descriptor):
         raise OSError("No space left on device")
@@ -71,6 +93,8 @@ def test_a_failed_save_leaves_the_old_file_alone(path, monkeypatch):
         js.save(path, np.array([None, 1]))
     with pytest.raises(TypeError, match="outside jit"):
         jax.eval_shape(lambda spline: js.save(path, spline), HAT)
+    with pytest.raises(ValueError, match=r"spline\.coefficients has shape"):
+        js.save(path, jax.tree.map(lambda leaf: leaf[:3], HAT))
     with pytest.raises(TypeError, match="path comes first"):
         js.save(HAT, path)
     with pytest.raises(FileNotFoundError, match="no directory"):
@@ -99,6 +123,29 @@ def test_a_damaged_file_is_refused_or_else_unharmed(path):
     assert refused > len(whole) / 6
 
 
+def test_damage_to_the_header_of_a_long_array_is_noticed(path):
+    js.save(path, np.zeros((3000, 2)))
+    path.write_bytes(path.read_bytes().replace(b"(3000, 2)", b"(1000, 2)"))
+    with pytest.raises(ValueError, match="truncated or damaged"):
+        js.load(path)
+
+
+@pytest.mark.parametrize(
+    "kind", ["spline", "with data", "smoothing spline", "free knots", "selection", "additive"]
+)
+def test_arrays_that_disagree_in_shape_are_refused(path, kind):
+    js.save(path, js.load(FOLDER / f"format-{VERSION}.npz")[kind], compact=False)
+    with np.load(path) as file:
+        arrays = dict(file)
+    for name, array in arrays.items():
+        # Nothing else states the width of a band, so it loses a row.
+        is_band = kind in ("free knots", "selection") and array.ndim == 3
+        if array.ndim and array.shape[-1] > 1:
+            np.savez(path, **arrays | {name: array[:, 1:] if is_band else array[..., 1:]})
+            with pytest.raises(ValueError, match=r"damaged.*shape"):
+                js.load(path)
+
+
 def test_foreign_and_newer_files_are_told_apart(path):
     path.write_text("x,y\n1,2\n")
     with pytest.raises(ValueError, match=r"not an \.npz file"):
@@ -110,7 +157,7 @@ def test_foreign_and_newer_files_are_told_apart(path):
     with pytest.raises(ValueError, match="allow_pickle"):
         js.load(path)
     js.save(path, HAT)
-    rewrite(path, lambda manifest: manifest["result"].update({"class": "fractions.Fraction"}))
+    rewrite(path, lambda manifest: manifest["result"].update(record="fractions.Fraction"))
     with pytest.raises(ValueError, match=r"format has no fractions\.Fraction"):
         js.load(path)
     rewrite(path, lambda manifest: manifest.update(version=VERSION + 1))
