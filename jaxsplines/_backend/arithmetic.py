@@ -1,13 +1,16 @@
-"""Small array operations with the guarantees that every kernel needs."""
+"""Small array operations that keep gradients finite, or that XLA compiles better than `jnp`'s."""
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
+
+T = TypeVar("T")
 
 # At default precision, NVIDIA GPUs contract float32 with 10 mantissa bits.
 einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
@@ -15,22 +18,22 @@ einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 @jax.jit
 def divide_or_zero(numerator: ArrayLike, denominator: Array) -> Array:
-    """The quotient, or 0 where the denominator is 0; its gradient is finite too."""
+    """Divide, giving 0 where the denominator is 0. The gradient is finite there too."""
     nonzero = denominator != 0
     return jnp.where(nonzero, numerator / jnp.where(nonzero, denominator, 1), 0)
 
 
 @jax.jit
 def safe_sqrt(value: Array) -> Array:
-    """The square root, or 0 at and below 0; its gradient is finite too."""
+    """Take the square root, giving 0 at and below 0. The gradient is finite there too."""
     return jnp.where(value > 0, jnp.sqrt(jnp.where(value > 0, value, 1)), 0)
 
 
 @jax.jit
 def typical_log(values: Array) -> Array:
-    """Roughly, the mean logarithm of the positive values along the first axis; no gradient.
+    """Approximate the mean logarithm of the positive values along the first axis; no gradient.
 
-    Unlike the mean of the values themselves, it is not ruled by one that is vast.
+    Unlike the mean of the values themselves, it is not dominated by a single huge value.
     """
     mantissa, exponent = jnp.frexp(lax.stop_gradient(jnp.where(values > 0, values, 1)))
     logs = (exponent + 2 * (mantissa - 1)).sum(axis=0) * math.log(2)
@@ -38,13 +41,13 @@ def typical_log(values: Array) -> Array:
 
 
 def clamp(x: Array, lower: Array, upper: Array) -> Array:
-    """`jnp.clip`, but with gradient 1 at the bounds rather than one half."""
+    """Clip like `jnp.clip`, but with gradient 1 at the bounds rather than one half."""
     return jnp.where(x < lower, lower, jnp.where(x > upper, upper, x))
 
 
-def add_rows(array: Array) -> Array:
-    """Sum over a short first axis. Unlike a reduction, this fuses with its neighbours."""
-    return functools.reduce(jnp.add, array)
+def add_rows(rows: Iterable[Array]) -> Array:
+    """Add up a few arrays, or an array's rows. Unlike `sum`, this fuses with its neighbours."""
+    return functools.reduce(jnp.add, rows)
 
 
 def pad_axis(array: Array, before: int, after: int, axis: int = 0) -> Array:
@@ -55,24 +58,51 @@ def pad_axis(array: Array, before: int, after: int, axis: int = 0) -> Array:
 
 
 def lookup(table: Array, index: Array) -> Array:
-    """`table[..., index]` series by series, for indices that are known to be in range."""
+    """Gather `table[..., index]` series by series, for indices that are known to be in range."""
     return jnp.take_along_axis(
         table, index, axis=-1, mode="promise_in_bounds", wrap_negative_indices=False
     )
 
 
+def lookup_rows(table: Array, index: Array) -> Array:
+    """Gather `table[index]`, for indices that are known to be in range."""
+    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def where_rows(condition: Array, chosen: T, other: T) -> T:
+    """Apply `jnp.where` to two pytrees, with `condition` along the leading axes of each leaf."""
+
+    def choose(a: Array, b: Array) -> Array:
+        trailing = (1,) * (a.ndim - condition.ndim)
+        return jnp.where(condition.reshape(condition.shape + trailing), a, b)
+
+    return jax.tree.map(choose, chosen, other)
+
+
+def bisect(is_before: Callable[[Array], Array], left: Array, right: Array, steps: int) -> Array:
+    """Find where `is_before` turns false in each bracket, or return `right` if it never does."""
+
+    def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+        left, right = bracket
+        middle = (left + right) / 2
+        before = is_before(middle)
+        return jnp.where(before, middle, left), jnp.where(before, right, middle)
+
+    return lax.fori_loop(0, steps, halve, (left, right))[1]
+
+
 def lesser(a: Array, b: Array) -> Array:
-    """The minimum of values that are not NaN, in one instruction."""
+    """Take the minimum in one instruction. Unlike `jnp.minimum`, it does not handle NaN."""
     return lax.select(b < a, b, a)
 
 
 def greater(a: Array, b: Array) -> Array:
-    """The maximum of values that are not NaN, in one instruction."""
+    """Take the maximum in one instruction. Unlike `jnp.maximum`, it does not handle NaN."""
     return lax.select(b > a, b, a)
 
 
 def largest_row(array: Array) -> Array:
-    """The maximum over the first axis, with no gradient.
+    """Take the maximum over the first axis, with no gradient.
 
     XLA's CPU backend hands `jnp.max`, and what feeds it, to a library that is slow in float64.
     """

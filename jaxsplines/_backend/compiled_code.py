@@ -20,11 +20,12 @@ _SECONDS_BETWEEN_CHECKS = 2.0
 
 
 def make_room_to_compile() -> None:
-    """Call while tracing: drops JAX's cached programs if mappings are about to run out."""
+    """Drop JAX's cached programs if memory mappings are about to run out. Call it when tracing."""
     _check(time.monotonic() // _SECONDS_BETWEEN_CHECKS)
 
 
 @functools.lru_cache(maxsize=1)
 def _check(period: float) -> None:
+    """Count the mappings. The cache makes this happen once for each `period` of the clock."""
     if _LIMIT.exists() and _MAPPINGS.read_bytes().count(b"\n") > int(_LIMIT.read_text()) - _RESERVE:
         jax.clear_caches()

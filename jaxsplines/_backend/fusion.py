@@ -1,4 +1,4 @@
-"""Tell XLA's CPU backend where a kernel should end."""
+"""An identity operation that stops XLA's CPU backend from fusing across it."""
 
 from typing import TypeVar
 

@@ -1,7 +1,7 @@
-"""Work through long series a stretch at a time, so that scratch memory stays in the cache."""
+"""Work through long series a segment at a time, so that scratch memory stays in the cache."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,33 +9,35 @@ from jax import Array, lax
 
 from jaxsplines._backend.tuning import Tuned
 
+T = TypeVar("T")
+
 _MOST_POINTS = Tuned(cpu=2**16, accelerator=2**24)
 
 
-def sum_over_stretches(function: Callable[..., Any], *arrays: Array, padding: float = 0) -> Any:
-    """Add up `function` over stretches of `(series, n)` arrays, or of one column for all points.
+def sum_over_stretches(function: Callable[..., T], *arrays: Array, padding: float = 0) -> T:
+    """Apply `function` to consecutive segments of the points, and add up its results.
 
-    Args:
-        padding: Fills the last stretch, and must add nothing to the sums.
+    The arrays are `(series, n)`, or `(series, 1)` for one value that holds at every point. The last
+    segment is filled up with `padding`, which must add nothing to the sums.
     """
     length = max(array.shape[1] for array in arrays)
     count = -(-length // _MOST_POINTS())
     if count <= 1:
         return function(*arrays)
 
-    # A stretch is one row, since XLA would copy the points to lay out an axis of one series.
+    # A segment is one row, since XLA would copy the points to lay out an axis of one series.
     def in_rows(array: Array) -> Array:
         if array.shape[1] == 1:
             return jnp.broadcast_to(array.T, (count, len(array)))
         array = jnp.pad(array, ((0, 0), (0, -length % count)), constant_values=padding)
         return array.reshape(len(array), count, -1).swapaxes(0, 1).reshape(count, -1)
 
-    def of_rows(rows: list[Array]) -> Any:
+    def of_rows(rows: list[Array]) -> T:
         return function(*(row.reshape(len(a), -1) for row, a in zip(rows, arrays, strict=True)))
 
-    def add_stretch(total: Any, rows: list[Array]) -> tuple[Any, None]:
+    def add_segment(total: T, rows: list[Array]) -> tuple[T, None]:
         return jax.tree.map(jnp.add, total, jax.checkpoint(of_rows)(rows)), None
 
     stacked = [in_rows(array) for array in arrays]
     shapes = jax.eval_shape(of_rows, [array[0] for array in stacked])
-    return lax.scan(add_stretch, jax.tree.map(jnp.zeros_like, shapes), stacked)[0]
+    return lax.scan(add_segment, jax.tree.map(jnp.zeros_like, shapes), stacked)[0]

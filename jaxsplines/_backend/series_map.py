@@ -1,4 +1,4 @@
-"""Run a kernel over a batch of series: in float64, and a cache-sized tile at a time.
+"""Run a kernel over a batch of series, in float64 and a cache-sized *tile* of series at a time.
 
 Normal equations square the condition number, so kernels compute in float64 even when
 x64 is off. `jax.enable_x64` alone cannot provide that, because JAX applies its
@@ -11,12 +11,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
@@ -26,18 +27,21 @@ from jaxsplines._backend.compiled_code import make_room_to_compile
 from jaxsplines._backend.sharding import on_each_shard
 from jaxsplines._backend.tuning import Tuned, tracing_for
 
+T = TypeVar("T")
+
 # Elements of the largest operand in one tile. A GPU is tiled only to bound memory.
 TILE = Tuned(cpu=2**16, accelerator=2**26)
+# A tile is a multiple of this many series, so that vector instructions leave no remainder.
 _VECTOR_LANES = 16
 
 
 def map_series(
-    kernel: Callable[..., Any],
-    *args: Any,
+    kernel: Callable[..., T],
+    *args: object,
     rank: int,
     dtype: DTypeLike,
     footprint: int | None = None,
-) -> Any:
+) -> T:
     """Apply `kernel` to every series of a batch.
 
     Args:
@@ -70,26 +74,26 @@ def map_series(
 
 
 def derivative_on_tile(
-    function: Callable[..., Any], primals: Sequence[Array], tangents: Sequence[Array | None]
-) -> Any:
-    """`jax.jvp`'s tangent, where series may share a primal but not its tangent.
+    function: Callable[..., T], primals: Sequence[Array], tangents: Sequence[Array | None]
+) -> T:
+    """Compute the tangent of `jax.jvp`, where series may share a primal but not its tangent.
 
     A tangent of None holds its primal fixed, at no cost.
     """
     perturbed = [tangent is not None for tangent in tangents]
-    (moving, fixed), (directions, _) = _split(primals, perturbed), _split(tangents, perturbed)
-    pairs = list(map(jnp.broadcast_arrays, moving, directions))
+    moving, fixed = _partition(primals, perturbed)
+    pairs = list(map(jnp.broadcast_arrays, moving, [t for t in tangents if t is not None]))
     moving, directions = ([pair[i] for pair in pairs] for i in (0, 1))
-    return jax.jvp(_with_holes(function, fixed, perturbed), moving, directions)[1]
+    return jax.jvp(_partial(function, fixed, perturbed), moving, directions)[1]
 
 
-def without_zeros(tangents: Any) -> Any:
-    """The tangents of a `custom_jvp` rule, with None in place of symbolic zeros."""
+def without_zeros(tangents: T) -> T:
+    """Replace the symbolic zeros among the tangents of a `custom_jvp` rule with None."""
     return jax.tree.map(lambda t: None if isinstance(t, SymbolicZero) else t, tangents)
 
 
-def no_change(results: Any) -> Any:
-    """The tangent of integer results, for a `custom_jvp` rule to fill in the others."""
+def no_change(results: T) -> T:
+    """Make zero tangents for integer results; a `custom_jvp` rule then fills in the others."""
     return jax.tree.map(lambda a: np.zeros(a.shape, jax.dtypes.float0), results)
 
 
@@ -100,6 +104,7 @@ def _convert(array: Array, float_dtype: DTypeLike) -> Array:
 
 
 def _fill_tile(results: Sequence[Array], tiles: Sequence[Array]) -> list[Array]:
+    """Broadcast results that all series share to one row for each series of the tile."""
     series = max(len(tile) for tile in tiles)
     return [jnp.broadcast_to(a, (series, *a.shape[1:])) for a in results]
 
@@ -120,22 +125,22 @@ class _Map:
     def _traces(self) -> dict[Hashable, ClosedJaxpr]:
         return {}
 
-    def batch_shape(self, operands: Sequence[Any]) -> tuple[int, ...]:
+    def batch_shape(self, operands: Sequence[Array | ShapedArray]) -> tuple[int, ...]:
         return jnp.broadcast_shapes(*(a.shape[: self.rank] for a in operands))
 
-    def is_shared(self, operand: Any) -> bool:
+    def is_shared(self, operand: Array | ShapedArray) -> bool:
         return math.prod(operand.shape[: self.rank]) == 1
 
     def tile_length(self, series: int) -> int:
-        """The length of the fewest equal tiles that are small enough."""
+        """Return the series per tile, using the fewest equal tiles that are small enough."""
         tiles = max(1, math.ceil(series / max(1, TILE() // self.footprint)))
         length = math.ceil(series / tiles)
         if length > _VECTOR_LANES:
             length += -length % _VECTOR_LANES
         return max(1, min(length, series))
 
-    def trace(self, operands: Sequence[Any], length: int) -> ClosedJaxpr:
-        """The kernel on one tile. Shape inference and lowering share the one slow trace."""
+    def trace(self, operands: Sequence[Array | ShapedArray], length: int) -> ClosedJaxpr:
+        """Trace the kernel on one tile. This is slow, so shape inference and lowering share it."""
         tiles = tuple(
             jax.ShapeDtypeStruct(
                 (1 if self.is_shared(a) else length, *a.shape[self.rank :]), a.dtype
@@ -149,6 +154,7 @@ class _Map:
         return self._traces[key]
 
     def run(self, *operands: Array) -> list[Array]:
+        """Loop over the tiles. This is the computation that the primitive lowers to."""
         batch = self.batch_shape(operands)
         series = math.prod(batch)
         length = self.tile_length(series)
@@ -181,7 +187,7 @@ class _Map:
         return [result.reshape(batch + result.shape[1:]) for result in results]
 
 
-def _abstract_eval(*operands: Any, call: _Map) -> list[Any]:
+def _abstract_eval(*operands: ShapedArray, call: _Map) -> list[ShapedArray]:
     batch = call.batch_shape(operands)
     parts = call.trace(operands, call.tile_length(math.prod(batch))).out_avals
     like = operands[0]
@@ -193,7 +199,7 @@ def _abstract_eval(*operands: Any, call: _Map) -> list[Any]:
 
 def _lower(context: Any, *operands: Any, call: _Map, cpu: bool) -> Any:
     # Types have been checked by now, so the kernel need not track what varies by device.
-    plain = [jax.core.ShapedArray(a.shape, a.dtype) for a in context.avals_in]
+    plain = [ShapedArray(a.shape, a.dtype) for a in context.avals_in]
     with jax.enable_x64(True), tracing_for(cpu=cpu):
         # A new function each time, or JAX would reuse the other device's trace.
         return mlir.lower_fun(lambda *arrays: call.run(*arrays))(
@@ -217,19 +223,20 @@ def _batch(
     return results, [0] * len(results)
 
 
-def _with_holes(
-    kernel: Callable[..., Sequence[Array]], fixed: Sequence[Array], holes: Sequence[bool]
-) -> Callable[..., Sequence[Array]]:
-    """`kernel` as a function of the operands marked in `holes`; `fixed` has the rest."""
+def _partial(
+    kernel: Callable[..., T], fixed: Sequence[Array], is_free: Sequence[bool]
+) -> Callable[..., T]:
+    """Make `kernel` a function of the operands marked `is_free`; `fixed` supplies the rest."""
 
-    def partial_kernel(*free: Array) -> Sequence[Array]:
+    def partial_kernel(*free: Array) -> T:
         sources = {True: iter(free), False: iter(fixed)}
-        return kernel(*(next(sources[hole]) for hole in holes))
+        return kernel(*(next(sources[flag]) for flag in is_free))
 
     return partial_kernel
 
 
-def _split(items: Sequence[Any], mask: Sequence[bool]) -> tuple[list[Any], list[Any]]:
+def _partition(items: Sequence[T], mask: Sequence[bool]) -> tuple[list[T], list[T]]:
+    """Return the items where `mask` is true, and then the others."""
     pairs = list(zip(items, mask, strict=True))
     return [a for a, keep in pairs if keep], [a for a, keep in pairs if not keep]
 
@@ -237,19 +244,20 @@ def _split(items: Sequence[Any], mask: Sequence[bool]) -> tuple[list[Any], list[
 def _jvp(
     operands: Sequence[Array], tangents: Sequence[Any], *, call: _Map
 ) -> tuple[list[Array], list[Any]]:
+    """Compute the tangents with a second map, whose kernel is the derivative of the first's."""
     results = call(*operands)
     floating = [jnp.issubdtype(result.dtype, jnp.floating) for result in results]
     perturbed = [type(tangent) is not ad.Zero for tangent in tangents]
-    moving, fixed = _split(operands, perturbed)
+    moving, fixed = _partition(operands, perturbed)
 
     def tangent_kernel(*tiles: Array) -> list[Array]:
-        function = _with_holes(call.kernel, tiles[: len(fixed)], perturbed)
+        function = _partial(call.kernel, tiles[: len(fixed)], perturbed)
         primals, directions = tiles[len(fixed) : len(operands)], tiles[len(operands) :]
-        changes = _split(derivative_on_tile(function, primals, directions), floating)[0]
+        changes = _partition(derivative_on_tile(function, primals, directions), floating)[0]
         return _fill_tile(changes, tiles)
 
     tangent_map = dataclasses.replace(call, kernel=tangent_kernel)
-    derivatives = iter(tangent_map(*fixed, *moving, *_split(tangents, perturbed)[0]))
+    derivatives = iter(tangent_map(*fixed, *moving, *_partition(tangents, perturbed)[0]))
     return results, [
         next(derivatives) if is_float else ad.Zero(jax.typeof(result).to_tangent_aval())
         for result, is_float in zip(results, floating, strict=True)
@@ -257,27 +265,28 @@ def _jvp(
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, call: _Map) -> list[Any]:
+    """Map the kernel's transpose, then sum each cotangent over the series that shared it."""
     linear = [ad.is_undefined_primal(operand) for operand in operands]
-    unknown, fixed = _split(operands, linear)
+    unknown, fixed = _partition(operands, linear)
     cores = [(a.aval.shape[call.rank :], a.aval.dtype) for a in unknown]
     used = [type(cotangent) is not ad.Zero for cotangent in cotangents]
     if not any(used):
         return [None] * len(operands)
 
     def transposed_kernel(*tiles: Array) -> list[Array]:
-        function = _with_holes(call.kernel, tiles[: len(fixed)], linear)
+        function = _partial(call.kernel, tiles[: len(fixed)], linear)
         filled = _fill_tile(tiles[len(fixed) :], tiles)
         zeros = [jnp.zeros((len(filled[0]), *core), dtype) for core, dtype in cores]
-        _, pull_back = jax.vjp(lambda *free: _split(function(*free), used)[0], *zeros)
+        _, pull_back = jax.vjp(lambda *free: _partition(function(*free), used)[0], *zeros)
         return list(pull_back(filled))
 
-    def sum_over_sharers(cotangent: Array, operand: Any) -> Array:
+    def unbroadcast(cotangent: Array, operand: ad.UndefinedPrimal) -> Array:
         shared = [axis for axis in range(call.rank) if operand.aval.shape[axis] == 1]
         return cotangent.sum(shared, keepdims=True)
 
     transposed = dataclasses.replace(call, kernel=transposed_kernel)
-    per_series = transposed(*fixed, *_split(cotangents, used)[0])
-    results = map(sum_over_sharers, per_series, unknown)
+    per_series = transposed(*fixed, *_partition(cotangents, used)[0])
+    results = map(unbroadcast, per_series, unknown)
     return [next(results) if is_linear else None for is_linear in linear]
 
 

@@ -3,16 +3,18 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+T = TypeVar("T")
+
 
 def explicit_sharding(arrays: Sequence[Array], rank: int) -> NamedSharding | None:
-    """How the types of `arrays` split their first `rank` axes, if they split any axis."""
+    """Read from their types how `arrays` split their first `rank` axes; None if unsharded."""
     shardings = [jax.typeof(array).sharding for array in arrays]
     split = [sharding for sharding in shardings if any(sharding.spec)]
     if not split:
@@ -22,7 +24,7 @@ def explicit_sharding(arrays: Sequence[Array], rank: int) -> NamedSharding | Non
 
 
 def _automatic_sharding(arrays: Sequence[Array], rank: int) -> NamedSharding | None:
-    """On a mesh whose axes are all automatic, a split of the first batch axis that divides.
+    """On a mesh whose axes are all automatic, split the first batch axis that divides evenly.
 
     Types do not show how such inputs are split, and left to itself the compiler would gather
     the whole batch on every device in order to cut it into tiles.
@@ -40,7 +42,7 @@ def _automatic_sharding(arrays: Sequence[Array], rank: int) -> NamedSharding | N
     return None
 
 
-def on_each_shard(function: Callable[..., Any], arrays: Sequence[Array], rank: int) -> Any:
+def on_each_shard(function: Callable[..., T], arrays: Sequence[Array], rank: int) -> T:
     """Call a function of independent series on every device's own share of the batch."""
     explicit = explicit_sharding(arrays, rank)
     sharding = explicit or _automatic_sharding(arrays, rank)
@@ -75,7 +77,7 @@ def _varying_alike(arrays: Sequence[Array]) -> list[Array]:
     ]
 
 
-def with_inferred_sharding(function: Callable[..., Any], *args: Any) -> Any:
+def with_inferred_sharding(function: Callable[..., T], *args: Any) -> T:
     """Call a function whose results lead with the broadcast axes of its last argument.
 
     Explicit mesh axes would have every gather inside it name its own sharding.

@@ -1,4 +1,7 @@
-"""Sort the points of each series."""
+"""Sort the points of each series, skipping the work if they are already in order.
+
+XLA's CPU backend sorts integers four times as fast as floats, so floats are sorted by their bits.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -7,17 +10,20 @@ from jax import Array, lax
 from jaxsplines._backend.arithmetic import lookup
 
 
+def is_ascending(values: Array) -> Array:
+    """Return whether every row of `(..., n)` values is in order, as a scalar."""
+    return (values[..., 1:] >= values[..., :-1]).all()
+
+
 def sort_rows(values: Array) -> Array:
-    """Sort `(..., n)` values that hold no NaN, at little cost if they are in order."""
-    in_order = (values[..., 1:] >= values[..., :-1]).all()
-    return lax.cond(in_order, lambda same: same, _sort_as_integers, values)
+    """Sort `(..., n)` values that hold no NaN."""
+    return lax.cond(is_ascending(values), lambda same: same, _sort_as_integers, values)
 
 
 @jax.custom_jvp
 def _sort_as_integers(values: Array) -> Array:
-    """XLA's CPU backend sorts integers four times as fast as floats."""
     ordered = lax.sort(_as_integers(values), is_stable=False)
-    return lax.bitcast_convert_type(_order_negatives(ordered), values.dtype)
+    return lax.bitcast_convert_type(_flip_negatives(ordered), values.dtype)
 
 
 @_sort_as_integers.defjvp
@@ -26,32 +32,31 @@ def _sort_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
 
 
 def sorting_order(values: Array) -> Array:
-    """The stable `argsort` of float64 `(series, n)` values that hold no NaN; for kernels."""
+    """Compute the stable `argsort` of float64 `(series, n)` values that hold no NaN."""
     # Adding zero would not do to turn -0 into 0, since XLA simplifies that away.
     values = jnp.where(values == 0, 0, lax.stop_gradient(values))
     index = lax.broadcasted_iota(jnp.int32, values.shape, 1)
 
-    def in_order(values: Array) -> Array:
-        return (values[:, 1:] >= values[:, :-1]).all()
-
-    def exactly() -> Array:
+    def by_value_and_index() -> Array:
         return lax.sort((_as_integers(values), index), num_keys=2, is_stable=False)[1]
 
-    def packed() -> Array:
+    def by_packed_keys() -> Array:
         # Sorting one array is far faster than two, so the index replaces the last few digits.
         mask = 2 ** values.shape[1].bit_length() - 1
         keys = lax.sort(_as_integers(values) & ~mask | index, is_stable=False)
         order = (keys & mask).astype(jnp.int32)
-        return lax.cond(in_order(lookup(values, order)), lambda: order, exactly)
+        # Values that differ only in those digits may have come out in the wrong order.
+        return lax.cond(is_ascending(lookup(values, order)), lambda: order, by_value_and_index)
 
-    return lax.cond(in_order(values), lambda: index, packed)
+    return lax.cond(is_ascending(values), lambda: index, by_packed_keys)
 
 
 def _as_integers(values: Array) -> Array:
-    """Integers in the same order as the floats."""
+    """Map floats to integers of the same width that compare in the same order."""
     integer = jnp.dtype(f"int{8 * values.dtype.itemsize}")
-    return _order_negatives(lax.bitcast_convert_type(values, integer))
+    return _flip_negatives(lax.bitcast_convert_type(values, integer))
 
 
-def _order_negatives(bits: Array) -> Array:
+def _flip_negatives(bits: Array) -> Array:
+    """Reverse the order of negative floats' bit patterns. This is its own inverse."""
     return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)

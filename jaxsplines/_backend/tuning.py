@@ -13,7 +13,7 @@ _ON_CPU = contextvars.ContextVar("on_cpu", default=True)
 
 
 class Tuned(NamedTuple):
-    """Call it in a kernel for the size that suits the device."""
+    """A size for each kind of device. Calling it inside a kernel gives the one that applies."""
 
     cpu: int
     accelerator: int

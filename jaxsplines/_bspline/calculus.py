@@ -1,7 +1,11 @@
-"""Exact operations that turn one spline into another.
+"""Integrate a spline, or insert a knot into it, exactly.
 
-Each takes `(..., n + degree + 1)` knot vectors and `(..., n)` coefficients, with as many
+Each function takes `(..., n + degree + 1)` knot vectors and `(..., n)` coefficients, with as many
 batch axes, and returns the new knot vectors and coefficients.
+
+References:
+    de Boor (1978), A Practical Guide to Splines.
+    Boehm (1980), Inserting new knots into B-spline curves.
 """
 
 import jax.numpy as jnp
@@ -13,8 +17,9 @@ from jaxsplines._bspline.tails import Tails
 
 
 def antidifferentiate(knot_vector: Array, coefficients: Array, degree: int) -> tuple[Array, Array]:
-    """The antiderivative that is zero at the left end of the domain."""
+    """Compute the antiderivative that is zero at the left end of the domain."""
     support = knot_vector[..., degree + 1 :] - knot_vector[..., : -degree - 1]
+    # The integral of a B-spline is the length of its support over `degree + 1`.
     areas = pad_axis(coefficients * support / (degree + 1), 1, 0, axis=-1)
     sums = jnp.cumsum(areas, axis=-1)
     padded = jnp.concatenate([knot_vector[..., :1], knot_vector, knot_vector[..., -1:]], -1)
@@ -25,7 +30,7 @@ def antidifferentiate(knot_vector: Array, coefficients: Array, degree: int) -> t
 def insert_knot(
     knot_vector: Array, coefficients: Array, degree: int, knot: Array
 ) -> tuple[Array, Array]:
-    """The same curve with one more knot, `(..., 1)`, inside the domain (Boehm's rule)."""
+    """Add one knot, `(..., 1)`, inside the domain by Boehm's rule. The curve does not change."""
     count = coefficients.shape[-1]
     left, right = knot_vector[..., : count + 1], knot_vector[..., degree:]
     share = jnp.where(

@@ -1,4 +1,8 @@
-"""Evaluate splines in the dtype of their coefficients.
+"""Evaluate splines `sum(c[j] * B[j](x))` and their derivatives, in the dtype of the coefficients.
+
+Many series on the same knots and points take one product with a dense design matrix. Otherwise each
+span is converted to a polynomial once, and each point looks up its own span: the piecewise
+polynomial form of de Boor (1978), A Practical Guide to Splines.
 
 All arrays have the same number of leading batch axes, which broadcast.
 """
@@ -22,6 +26,7 @@ from jaxsplines._bspline.recursion import (
 from jaxsplines._bspline.spans import find_span
 from jaxsplines._bspline.tails import Tails, extrapolate, onto_domain
 
+# A dense design matrix is mostly zeros, so multiplying by it pays only while it is narrow.
 _MOST_DENSE_COLUMNS = 128
 # Powers of x lose up to 2.4**degree to cancellation, which Bernstein terms do not.
 _HIGHEST_HORNER_DEGREE = 5
@@ -55,7 +60,7 @@ def evaluate(
     x: Array,
     derivative: int = 0,
 ) -> Array:
-    """A derivative of the splines at `(..., m)` points."""
+    """Evaluate the splines, or a derivative of them, at `(..., m)` points anywhere on the line."""
     knot_vector, coefficients, missing = without_nan(knot_vector, coefficients)
     series = math.prod(coefficients.shape[:-1])
 
@@ -73,7 +78,7 @@ def evaluate(
 def extrapolated_values(
     knot_vector: Array, degree: int, tails: Tails, x: Array, derivative: int = 0
 ) -> tuple[Array, Array]:
-    """`local_values` on the whole line: `(degree + 1, ..., m)` indices and values."""
+    """Extend `local_values` beyond the domain. Indices and values are `(degree + 1, ..., m)`."""
     domain = domain_of(knot_vector, degree)
 
     def inside(x: Array, order: int) -> Array:
@@ -84,13 +89,13 @@ def extrapolated_values(
 
 
 def domain_of(knot_vector: Array, degree: int) -> Array:
-    """The ends of the domain, `(..., 2)`."""
+    """Return the ends of the domain, `(..., 2)`."""
     breaks = domain_breaks(knot_vector, degree)
     return breaks[..., :: breaks.shape[-1] - 1]
 
 
 def without_nan(knot_vector: Array, coefficients: Array) -> tuple[Array, Array, Array]:
-    """Finite stand-ins for failed series, and a `(..., 1)` mask of those series.
+    """Replace failed series with finite stand-ins, and return a `(..., 1)` mask of them too.
 
     Masking afterwards would not do: NaN would reach the gradient of whatever is shared.
     """
@@ -101,7 +106,7 @@ def without_nan(knot_vector: Array, coefficients: Array) -> tuple[Array, Array, 
 
 
 def spread_columns(columns: Array, values: Array, size: int) -> Array:
-    """Dense `(..., m, size)` rows from `(k, ..., m)` entries. Repeated columns add up."""
+    """Build dense `(..., m, size)` rows from `(k, ..., m)` entries. Repeated columns add up."""
     index = lax.broadcasted_iota(columns.dtype, (*[1] * (columns.ndim - 1), size), columns.ndim - 1)
     rows = jnp.zeros((*values.shape[1:], size), values.dtype)
     for column, value in zip(columns, values, strict=True):
@@ -148,7 +153,7 @@ def _by_bernstein(
 
 
 def _span_windows(knot_vector: Array, coefficients: Array, degree: int) -> tuple[Array, Array]:
-    """The `(2 * degree, spans, ...)` knots and `(degree + 1, spans, ...)` coefficients of spans."""
+    """Gather each span's knots, `(2 * degree, spans, ...)`, and its `degree + 1` coefficients."""
     spans = coefficients.shape[-1] - degree
     window = sliding_windows(jnp.moveaxis(knot_vector, -1, 0)[1:], 2 * degree, spans)
     return window, sliding_windows(jnp.moveaxis(coefficients, -1, 0), degree + 1, spans)

@@ -1,6 +1,10 @@
-"""Choose each series' domain and knots from its x."""
+"""Choose each series' domain and knots from its x.
 
-from typing import Any
+Quantiles are those of R's and NumPy's defaults, which is type 7 of Hyndman and Fan (1996), Sample
+quantiles in statistical packages.
+"""
+
+from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +13,10 @@ from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import lookup
 from jaxsplines._backend.sorting import sort_rows
+from jaxsplines._data.arrays import AnyArray
 from jaxsplines._data.status import Status, flag
+
+KnotPlacement: TypeAlias = Literal["quantile", "uniform"]
 
 
 def _usable(x: Array, weights: Array) -> Array:
@@ -18,7 +25,7 @@ def _usable(x: Array, weights: Array) -> Array:
 
 @jax.jit
 def data_range(x: Array, weights: Array) -> Array:
-    """`(series, 2)`: the least and greatest usable x, or NaN where there is none."""
+    """Find the least and greatest usable x, `(series, 2)`, or NaN where there is none."""
     usable = _usable(x, weights)
     lowest = jnp.where(usable, x, jnp.inf).min(axis=1)
     highest = jnp.where(usable, x, -jnp.inf).max(axis=1)
@@ -26,22 +33,22 @@ def data_range(x: Array, weights: Array) -> Array:
     return jnp.where(jnp.isfinite(ends), ends, jnp.nan)
 
 
-def _steps(count: Any, slots: int | None) -> Any:
-    """1 to `count`. A traced count needs a number of `slots`; spare ones repeat the last."""
+def _steps(count: int | AnyArray, slots: int | None) -> AnyArray:
+    """Count from 1 to `count`. A traced count needs `slots`; spare ones repeat the last step."""
     return np.arange(1, count + 1) if slots is None else jnp.minimum(jnp.arange(slots) + 1, count)
 
 
-def uniform_knots(count: Any, domain: Array, slots: int | None = None) -> Array:
-    """`count` knots that divide each `(..., 2)` domain evenly. Takes NumPy arrays too."""
+def uniform_knots(count: int | Array, domain: Array, slots: int | None = None) -> Array:
+    """Place `count` knots that divide each `(..., 2)` domain evenly. It may be a NumPy array."""
     lower, upper = domain[..., :1], domain[..., 1:]
     steps = _steps(count, slots)[(None,) * (domain.ndim - 1)]
     return lower + (upper - lower) * steps.astype(domain.dtype) / (count + 1)
 
 
 def quantile_knots(
-    count: Any, x: Array, weights: Array, domain: Array, slots: int | None = None
+    count: int | Array, x: Array, weights: Array, domain: Array, slots: int | None = None
 ) -> Array:
-    """`count` distinct knots strictly inside the domain, at quantiles of the x there.
+    """Place `count` distinct knots strictly inside the domain, at quantiles of the x there.
 
     Where ties would repeat a knot or put one on an end, the quantiles are those of the
     distinct values; with fewer than two of these, the knots are uniform.
@@ -59,7 +66,7 @@ def quantile_knots(
         rising = (knots[:, 1:] > knots[:, :-1]) | (steps[:, 1:] == steps[:, :-1])
         return before & after & rising.all(axis=1, keepdims=True)
 
-    def untie() -> Array:
+    def from_distinct_values() -> Array:
         repeated = jnp.pad(ordered[:, 1:] == ordered[:, :-1], ((0, 0), (1, 0)))
         slot = jnp.cumsum(~repeated, axis=1, dtype=jnp.int32) - 1
         rows = jnp.arange(len(ordered), dtype=jnp.int32)[:, None]
@@ -70,11 +77,11 @@ def quantile_knots(
         return jnp.where(are_distinct(knots), knots, spread)
 
     settled = are_distinct(knots) | (domain[:, :1] == domain[:, 1:])
-    return jnp.where(valid, lax.cond(settled.all(), lambda: knots, untie), jnp.nan)
+    return jnp.where(valid, lax.cond(settled.all(), lambda: knots, from_distinct_values), jnp.nan)
 
 
-def _quantiles(ordered: Array, steps: Any, parts: Any) -> Array:
-    """The quantiles at `steps / parts` (R's type 7) of rows that are sorted and padded with inf."""
+def _quantiles(ordered: Array, steps: Array, parts: int | Array) -> Array:
+    """Compute the quantiles at `steps / parts` of rows that are sorted and padded with inf."""
     last = jnp.maximum(jnp.isfinite(ordered).sum(axis=1, keepdims=True) - 1, 0)
     # In integers, so that a quantile which falls on a point is exactly that point.
     below, excess = jnp.divmod(last * steps, parts)
@@ -85,7 +92,7 @@ def _quantiles(ordered: Array, steps: Any, parts: Any) -> Array:
 
 @jax.jit
 def make_breaks(knots: Array, domain: Array) -> tuple[Array, Array]:
-    """The domain's ends with the sorted knots between them, and a `Status` per series.
+    """Put the sorted knots between the domain's ends, and return a `Status` per series too.
 
     Knots outside the domain move onto its ends, where they have no effect. An invalid
     series gets finite stand-ins, which keep NaN out of every gradient.

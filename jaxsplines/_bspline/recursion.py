@@ -1,7 +1,20 @@
 """The B-splines that are nonzero on one span, by the Cox-de Boor recursion.
 
-A span's `window` holds the `degree` knots on either side of it, along its first axis, so
-the span is `[window[degree - 1], window[degree])`. All other axes are elementwise.
+On knots t, with `w[i] = (x - t[i]) / (t[i + k] - t[i])`, the B-splines of degree k are
+
+    B[i, k] = w[i] * B[i, k - 1] + (1 - w[i + 1]) * B[i + 1, k - 1].
+
+Running the recursion with a different x at each level gives the *blossom*, from which Bernstein
+coefficients and knot refinement follow.
+
+A span's `window` holds the `degree` knots on either side of it, along its first axis, so the span
+is `[window[degree - 1], window[degree])`. All other axes are elementwise.
+
+References:
+    de Boor (1972), On calculating with B-splines.
+    Ramshaw (1989), Blossoms are polar forms.
+    Cohen, Lyche and Riesenfeld (1980), Discrete B-splines and subdivision techniques in
+    computer-aided geometric design and computer graphics, for the Oslo algorithm.
 """
 
 import math
@@ -16,17 +29,17 @@ from jaxsplines._bspline.spans import find_span
 
 
 def sliding_windows(values: Array, length: int, count: int, stride: int = 1) -> Array:
-    """`(length, count, ...)` windows along the first axis; window s starts at s * stride."""
+    """Cut `(length, count, ...)` windows from the first axis; window s starts at `s * stride`."""
     return values[np.arange(length)[:, None] + stride * np.arange(count)]
 
 
 def domain_breaks(knot_vector: Array, degree: int) -> Array:
-    """The part of a knot vector that lies in the domain, ends included."""
+    """Return the part of a knot vector that lies in the domain, ends included."""
     return knot_vector[..., degree : knot_vector.shape[-1] - degree]
 
 
 def differentiate(knot_vector: Array, coefficients: Array, degree: int) -> tuple[Array, Array]:
-    """The derivative on each span, of degree `max(degree - 1, 0)`."""
+    """Return the knot vector and coefficients of the derivative, of degree `max(degree - 1, 0)`."""
     if degree == 0:
         return knot_vector, jnp.zeros_like(coefficients)
     support = knot_vector[..., degree + 1 : -1] - knot_vector[..., 1 : -degree - 1]
@@ -67,7 +80,7 @@ def cox_de_boor(window: Array, arguments: Array, slopes: int | Array = 0) -> tup
 def local_values(
     knot_vector: Array, degree: int, x: Array, derivative: int | Array = 0
 ) -> tuple[Array, Array]:
-    """The `degree + 1` B-splines that may be nonzero at each x.
+    """Evaluate the `degree + 1` B-splines that may be nonzero at each of `(..., m)` points.
 
     An array gives each x its own `derivative`, up to the degree.
 
@@ -85,7 +98,7 @@ def local_values(
 
 @jax.jit
 def bezier_extraction(window: Array, frame: Array | None = None) -> Array:
-    """The B-splines of a span in terms of `u**j * (1 - u)**(degree - j)`.
+    """Express the B-splines of a span in the Bernstein terms `u**j * (1 - u)**(degree - j)`.
 
     u runs from 0 to 1 across the span of the window `frame`, which is `window` by default.
 
@@ -105,7 +118,7 @@ def bezier_extraction(window: Array, frame: Array | None = None) -> Array:
 
 @jax.jit
 def taylor_coefficients(window: Array, coefficients: Array, centre: Array, step: Array) -> Array:
-    """A span's polynomial in powers of `(x - centre) / step`, lowest first.
+    """Expand a span's polynomial in powers of `(x - centre) / step`, lowest first.
 
     Higher powers come from differences of the `degree + 1` coefficients, so that a large
     constant in the spline does not cost them any digits.
@@ -120,11 +133,9 @@ def taylor_coefficients(window: Array, coefficients: Array, centre: Array, step:
         index = lax.broadcasted_iota(jnp.int32, left.shape, 0)
         scale = divide_or_zero(step[None], jnp.where(index <= degree - power, right - left, 0))
         differences = pad_axis(coefficients, -1, 1) - coefficients
-        coefficients = (
-            differences
-            * scale
-            * ((degree + 1 - power).astype(step.dtype) / power.astype(step.dtype))
-        )
+        scaled = differences * scale
+        ratio = (degree + 1 - power).astype(step.dtype) / power.astype(step.dtype)
+        coefficients = scaled * ratio
         return coefficients, add_rows(coefficients * values)
 
     value = coefficients[0] + add_rows((coefficients - coefficients[:1]) * highest)
@@ -138,7 +149,7 @@ def taylor_coefficients(window: Array, coefficients: Array, centre: Array, step:
 def refined_coefficients(
     knot_vector: Array, coefficients: Array, degree: int, finer: Array
 ) -> Array:
-    """The same curve's coefficients on a knot vector that holds all its knots, and more.
+    """Express a spline on a `finer` knot vector, which holds all of its knots and more.
 
     This is the Oslo algorithm: each is a blossom of the piece in which its B-spline starts.
     """

@@ -1,4 +1,4 @@
-"""The zeros of a spline in its domain.
+"""Find the zeros of a spline in its domain, span by span.
 
 Between the zeros of its derivative a polynomial is monotone, so working up from the
 highest derivative brackets every zero, and bisection cannot miss one.
@@ -10,16 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsplines._backend.arithmetic import divide_or_zero
+from jaxsplines._backend.arithmetic import bisect, divide_or_zero
 from jaxsplines._bspline.evaluation import evaluate, span_polynomials
 from jaxsplines._bspline.recursion import domain_breaks, sliding_windows
 from jaxsplines._bspline.tails import Tails
 
+# This many halvings narrow [-1, 1] to the spacing of float64 numbers.
 _BISECTIONS = 54
 
 
 def find_roots(degree: int, epsilon: float, knot_vector: Array, coefficients: Array) -> Array:
-    """`(series, spans * degree)` distinct zeros in ascending order, padded with NaN.
+    """Find the distinct zeros, `(series, spans * degree)`, ascending and padded with NaN.
 
     A turning point or knot counts if the spline is zero there to within the rounding of
     its coefficients, `epsilon`. Spans on which it is zero throughout contribute nothing.
@@ -27,7 +28,7 @@ def find_roots(degree: int, epsilon: float, knot_vector: Array, coefficients: Ar
     knots, values = lax.stop_gradient((knot_vector, coefficients))
     powers, centre, radius = span_polynomials(knots, values, degree)
     polynomial = jnp.stack(powers)
-    nodes = _monotone_stretches(polynomial)
+    nodes = _turning_points(polynomial)
 
     scale = jnp.abs(sliding_windows(values.T, degree + 1, centre.shape[-1])).max(axis=0).T
     heights = _horner(polynomial, nodes)
@@ -36,7 +37,7 @@ def find_roots(degree: int, epsilon: float, knot_vector: Array, coefficients: Ar
     # Of neighbouring nodes that touch, the first stands for all: f is zero between them.
     first_touch = touches & ~jnp.pad(touches[:-1], ((1, 0), (0, 0), (0, 0)))
     found = jnp.concatenate([first_touch, crosses]) & ((radius > 0) & (scale > 0))[None]
-    t = jnp.concatenate([nodes, _bisect(polynomial, nodes[:-1], nodes[1:])])
+    t = jnp.concatenate([nodes, _zero_between(polynomial, nodes[:-1], nodes[1:])])
 
     breaks = domain_breaks(knots, degree)[None]
     x = centre[None] + radius[None] * t
@@ -56,21 +57,14 @@ def _horner(polynomial: Array, t: Array) -> Array:
     return value
 
 
-def _bisect(polynomial: Array, left: Array, right: Array) -> Array:
-    """The zero in each monotone stretch, or the stretch's right end if there is none."""
+def _zero_between(polynomial: Array, left: Array, right: Array) -> Array:
+    """Find the zero on each interval where the polynomial is monotone, or else its right end."""
     sign = jnp.sign(_horner(polynomial, left))
-
-    def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
-        left, right = bracket
-        middle = (left + right) / 2
-        same = jnp.sign(_horner(polynomial, middle)) == sign
-        return jnp.where(same, middle, left), jnp.where(same, right, middle)
-
-    return lax.fori_loop(0, _BISECTIONS, halve, (left, right))[1]
+    return bisect(lambda t: jnp.sign(_horner(polynomial, t)) == sign, left, right, _BISECTIONS)
 
 
-def _monotone_stretches(polynomial: Array) -> Array:
-    """`degree + 1` ascending points from -1 to 1 that include every turning point."""
+def _turning_points(polynomial: Array) -> Array:
+    """Find `degree + 1` ascending points from -1 to 1 that include every turning point."""
     degree = len(polynomial) - 1
     index = np.arange(degree + 1)
     orders = index[1:-1][::-1]
@@ -79,7 +73,7 @@ def _monotone_stretches(polynomial: Array) -> Array:
     derivatives = polynomial[source] * np.reshape(factors, (*source.shape, 1, 1)).astype(float)
 
     def refine(nodes: Array, derivative: Array) -> tuple[Array, None]:
-        return nodes.at[1:-1].set(_bisect(derivative, nodes[:-2], nodes[1:-1])), None
+        return nodes.at[1:-1].set(_zero_between(derivative, nodes[:-2], nodes[1:-1])), None
 
     return lax.scan(refine, jnp.ones_like(polynomial).at[0].set(-1), derivatives)[0]
 
@@ -87,7 +81,10 @@ def _monotone_stretches(polynomial: Array) -> Array:
 def _with_implicit_gradient(
     degree: int, knot_vector: Array, coefficients: Array, x: Array
 ) -> Array:
-    """Move x by `-df / f'`, in steps of value zero: two of them make second derivatives right."""
+    """Give the zeros x their derivative `dx = -df / f'`, without changing their values.
+
+    Each pass is a Newton step of length zero. Two of them make second derivatives right too.
+    """
     found = jnp.isfinite(x)
     x = jnp.where(found, x, lax.stop_gradient(knot_vector[:, degree, None]))
     for _ in range(2):

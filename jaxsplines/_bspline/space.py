@@ -20,7 +20,10 @@ from jaxsplines._linalg.banded import band_width
 
 @dataclasses.dataclass(frozen=True)
 class Space:
-    """What is static about a space. Its `breaks` are the knots and the domain's ends."""
+    """The static description of a spline space.
+
+    Its methods take the `breaks`, `(series, spans + 1)`: the knots between the domain's two ends.
+    """
 
     degree: int
     spans: int
@@ -36,6 +39,7 @@ class Space:
 
     @property
     def size(self) -> int:
+        """The number of unknowns."""
         dropped = {"free": 0, "natural": 2, "periodic": self.degree}[self.ends]
         return self.bspline_count - dropped
 
@@ -52,7 +56,7 @@ class Space:
 
     @property
     def columns(self) -> np.ndarray:
-        """`(spans, degree + 1)`: the unknowns that act on each span."""
+        """The unknowns that act on each span, `(spans, degree + 1)`."""
         first = self.multiplicity * np.arange(self.spans)
         return self.unknown_of[first[:, None] + np.arange(self.degree + 1)]
 
@@ -66,15 +70,15 @@ class Space:
         if self.ends == "periodic":
             index = np.arange(-self.degree, self.spans + self.degree + 1)
             inside = (index >= 0) & (index <= self.spans)
-            cycles = np.where(inside, 0, index // self.spans)
+            wraps = np.where(inside, 0, index // self.spans)
             period = breaks[..., -1:] - breaks[..., :1]
-            shifts = np.broadcast_to(cycles, (*period.shape[:-1], len(index)))
-            return breaks[..., index - cycles * self.spans] + period * shifts.astype(breaks.dtype)
+            shifts = np.broadcast_to(wraps, (*period.shape[:-1], len(index)))
+            return breaks[..., index - wraps * self.spans] + period * shifts.astype(breaks.dtype)
         repeats = [self.degree + 1, *[self.multiplicity] * (self.spans - 1), self.degree + 1]
         return breaks[..., np.repeat(np.arange(self.spans + 1), repeats)]
 
     def idle(self, breaks: Array) -> Array:
-        """`(size, series)`: the unknowns that knots on an end of the domain leave no support.
+        """Mark the unknowns, `(size, series)`, that have no support because knots lie on an end.
 
         Parking knots on the right end is how series with fewer knots share one shape.
         """
@@ -85,21 +89,21 @@ class Space:
         return (index < leading[None]) | (index >= self.size - trailing[None])
 
     def curve(self, coefficients: Array, breaks: Array) -> tuple[Array, Array]:
-        """A knot vector and B-spline coefficients for a fit's `(..., k)` coefficients."""
+        """Return the knot vector and B-spline coefficients of a fit's `(..., k)` coefficients."""
         return self.knot_vector(breaks), coefficients
 
     def polygon_gaps(self, breaks: Array) -> Array:
-        """`(bspline_count - 1, series)`: `degree` times the distances between control points."""
+        """Return `degree` times the gaps between control points, `(bspline_count - 1, series)`."""
         knots = self.knot_vector(breaks).T
         return knots[self.degree + 1 : -1] - knots[1 : -self.degree - 1]
 
     def windows(self, breaks: Array) -> Array:
-        """`(2 * degree, spans, series)` knot windows, from `(series, spans + 1)` breaks."""
+        """Gather the knots around each span, `(2 * degree, spans, series)`."""
         knot_vector = self.knot_vector(breaks).T
         return sliding_windows(knot_vector[1:], 2 * self.degree, self.spans, self.multiplicity)
 
     def extraction(self, breaks: Array) -> Array:
-        """How the unknowns in `columns` make up each span's Bernstein terms.
+        """Compute the matrices that map each span's unknowns to its Bernstein coefficients.
 
         Returns:
             `(degree + 1, degree + 1, spans, series)`: unknown by power.
@@ -108,7 +112,7 @@ class Space:
         return self._extraction(window, window)
 
     def extraction_slopes(self, breaks: Array) -> Array:
-        """The derivative of `extraction` in each knot of `windows`, for terms that stay put."""
+        """Differentiate `extraction` in each knot of `windows`, with the Bernstein terms fixed."""
         window = self.windows(breaks)
 
         def along(direction: Array) -> Array:
@@ -148,19 +152,19 @@ class Space:
         return jnp.stack(jnp.broadcast_arrays(first, second, third, last))
 
     def unknowns(self, coefficients: Array) -> Array:
-        """The inverse of `bspline_coefficients`."""
+        """Map `(bspline_count, series)` coefficients to `(size, series)` unknowns."""
         if self.ends == "natural":
             return coefficients[1:-1]
         return coefficients[np.argsort(self.unknown_of[: self.size])]
 
     def centred(self, coefficients: Array) -> tuple[Array, Array]:
-        """From `(series, bspline_count)`: each series' level, and its unknowns without it."""
+        """Split `(series, bspline_count)` coefficients into their mean and centred unknowns."""
         level = lax.stop_gradient(coefficients.mean(axis=1))
         return level, self.unknowns(coefficients.T - level[None])
 
 
 def _natural_ends(window: Array) -> tuple[Array, Array, Array]:
-    """Which cubic spans touch the left and right ends, and the ratio that zeroes f''.
+    """Find the cubic spans that touch the left and right ends, and the ratio that zeroes f''.
 
     On such a span, `outer = inner + ratio * (inner - next)`. It need not be the first or
     last span, because knots on an end of the domain leave empty spans behind them.

@@ -1,4 +1,4 @@
-"""Find the span that holds each point."""
+"""Find the *span*, the interval between neighbouring knots, that holds each point."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,7 +11,7 @@ _MOST_KNOTS_TO_COUNT = 32
 
 
 def find_span(breaks: Array, x: Array) -> Array:
-    """The index of the span `[breaks[s], breaks[s + 1])` that holds each x.
+    """Find the index s of the span `[breaks[s], breaks[s + 1])` that holds each x.
 
     The answer is never an empty span: points on or beyond the ends get the outermost
     span of positive width.
@@ -42,7 +42,10 @@ def find_span(breaks: Array, x: Array) -> Array:
 
 
 def _thresholds(breaks: Array) -> Array:
-    """The knots, changed so that x passes all on the left end and none on the right."""
+    """Return the interior knots, with -inf for those on the left end and NaN on the right.
+
+    Every x then passes the former and none the latter, which skips the empty spans at the ends.
+    """
     knots = breaks[..., 1:-1]
     knots = jnp.where(knots >= breaks[..., -1:], jnp.nan, knots)
     return jnp.where(knots <= breaks[..., :1], -jnp.inf, knots)

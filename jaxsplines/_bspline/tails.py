@@ -1,4 +1,9 @@
-"""How a spline continues beyond its domain."""
+"""Continue a spline beyond its domain, in a way that derivatives and integrals respect.
+
+A `taylor` tail is the Taylor polynomial at the nearer end: of degree 0 for a constant tail and 1
+for a linear one. The integral of a periodic spline drifts from period to period, so a `periodic`
+tail adds a polynomial, built from Bernoulli's, to the repeated pieces.
+"""
 
 import math
 from collections.abc import Callable
@@ -20,7 +25,7 @@ class Tails(NamedTuple):
     `f(x + period) - f(x)`. The zero polynomial has degree -1."""
 
     def integrated(self, times: int) -> "Tails":
-        """The rule for an antiderivative, or for a derivative if `times` is negative."""
+        """Return the rule for an antiderivative, or for a derivative if `times` is negative."""
         if self.kind in ("polynomial", "nan"):
             return self
         return self._replace(order=max(self.order + times, -1))
@@ -71,7 +76,7 @@ def extrapolate(
 
 
 def onto_domain(domain: Array, tails: Tails, x: Array) -> Array:
-    """The point at which the pieces are evaluated on behalf of x."""
+    """Map x to the point at which the pieces are evaluated: wrapped, clamped or unchanged."""
     lower, upper = domain[..., :1], domain[..., 1:]
     if tails.kind == "polynomial":
         return x
@@ -82,7 +87,7 @@ def onto_domain(domain: Array, tails: Tails, x: Array) -> Array:
 
 
 def _summed_power(power: int, t: Array) -> Array:
-    """A polynomial that grows by `t**power / power!` from t to t + 1 (Bernoulli's)."""
+    """Evaluate the polynomial p with `p(0) = 0` and `p(t + 1) - p(t) = t**power / power!`."""
     degrees = np.arange(power + 1)
     growth = np.array([[math.comb(j + 1, i) * (i <= j) for j in degrees] for i in degrees])
     coefficients = np.linalg.solve(growth, degrees == power) / math.factorial(power)

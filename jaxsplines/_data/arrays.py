@@ -1,8 +1,10 @@
-"""Turn lists, pandas objects and masked arrays into arrays, without narrowing them."""
+"""Convert what callers pass to arrays, without narrowing it, and check static arguments."""
 
 import datetime
 import operator
-from typing import Any, TypeAlias
+from collections.abc import Collection, Sequence
+from types import ModuleType
+from typing import Any, Protocol, SupportsIndex, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,26 +12,45 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-# A NumPy or JAX array. Their stubs share no type that has both indexing and arithmetic.
+
+class SupportsArray(Protocol):
+    """An object that NumPy can convert to an array, such as a pandas Series."""
+
+    def __array__(self) -> np.ndarray: ...
+
+
+ArrayInput: TypeAlias = (
+    SupportsArray | float | datetime.date | datetime.timedelta | Sequence["ArrayInput | None"]
+)
+"""Whatever a caller may pass as an array. Inside a sequence, None marks a missing value."""
 AnyArray: TypeAlias = Any
+"""A NumPy or JAX array. Their stubs share no type that has both indexing and arithmetic."""
+PyTree: TypeAlias = Any
+"""A nest of containers with arrays as its leaves, which no static type can express."""
+Choice = TypeVar("Choice", bound=str)
+
+# On a CPU, JAX adopts a buffer without a copy only if it starts at a multiple of this many bytes.
 _ALIGNMENT = 64
 # Passing a small array through a compiled function takes a fifth of the time of `device_put`.
 _MOST_ELEMENTS_TO_PASS = 2**14
 _passed = jax.jit(lambda array: array)
 
 
-def is_traced(*values: Any) -> bool:
-    """Whether any of `values` belongs to a JAX transformation in progress."""
+def is_traced(*values: object) -> bool:
+    """Return whether any of `values` belongs to a JAX transformation in progress."""
     return any(isinstance(value, jax.core.Tracer) for value in values)
 
 
-def as_array(values: Any, name: str, *, dates: bool = False) -> AnyArray:
-    """A JAX array as it is, or else a NumPy array with NaN or NaT for what is missing.
+def array_module(*values: object) -> ModuleType:
+    """Return `jax.numpy` if any of `values` is traced, and otherwise `numpy`."""
+    return jnp if is_traced(*values) else np
 
-    Args:
-        values: Anything array-like.
-        name: What to call it in an error.
-        dates: Whether `datetime64` is allowed. Durations become seconds.
+
+def as_array(values: ArrayInput | None, name: str, *, dates: bool = False) -> AnyArray:
+    """Convert `values` to a NumPy array with NaN or NaT for missing entries.
+
+    JAX arrays are returned as they are. With `dates`, `datetime64` is allowed too, and durations
+    become seconds. Error messages call the argument `name`.
     """
     array = values if isinstance(values, Array) else _from_host(values, name)
     if dates and array.dtype.kind == "m":
@@ -63,6 +84,7 @@ def _from_host(values: Any, name: str) -> AnyArray:
 
 
 def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
+    """Convert an array of Python objects to the type that its first present entry suggests."""
     sample = next((item for item in array.flat if item is not None), None)
     if isinstance(sample, datetime.date | np.datetime64):
         return np.array([_utc(item) for item in array.flat], "datetime64").reshape(array.shape)
@@ -72,14 +94,14 @@ def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
         raise TypeError(f"{name} must hold numbers only: {error}.") from error
 
 
-def _utc(moment: Any) -> Any:
-    if getattr(moment, "tzinfo", None) is None:
+def _utc(moment: object) -> object:
+    if not isinstance(moment, datetime.datetime) or moment.tzinfo is None:
         return moment
     return moment.astimezone(datetime.UTC).replace(tzinfo=None)
 
 
-def float_dtype(*arrays: Any) -> np.dtype:
-    """JAX's dtype for results: that of the floating arrays, and at least float32."""
+def float_dtype(*arrays: AnyArray | None) -> np.dtype:
+    """Return the dtype for results: the widest of the floating arrays, and at least float32."""
     sizes = [
         array.dtype.itemsize
         for array in arrays
@@ -91,7 +113,7 @@ def float_dtype(*arrays: Any) -> np.dtype:
 
 
 def to_device(array: AnyArray, dtype: DTypeLike) -> Array:
-    """A JAX array of `dtype`, which later changes to a NumPy array cannot reach."""
+    """Convert to a JAX array of `dtype`, which later changes to a NumPy input cannot reach."""
     if not isinstance(array, np.ndarray):
         return array if array.dtype == dtype else array.astype(dtype)
     with np.errstate(over="ignore"):
@@ -101,7 +123,7 @@ def to_device(array: AnyArray, dtype: DTypeLike) -> Array:
 
 
 def _aligned_copy(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
-    """JAX adopts this as it is. NumPy's huge pages make it five times as fast as JAX's copy."""
+    """Make a copy that JAX can adopt. Huge pages make this five times as fast as JAX's own."""
     size = array.size * np.dtype(dtype).itemsize
     buffer = np.empty(size + _ALIGNMENT, np.uint8)
     start = -buffer.ctypes.data % _ALIGNMENT
@@ -110,14 +132,14 @@ def _aligned_copy(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     return copy
 
 
-def with_rank(array: Any, rank: int) -> Any:
+def with_rank(array: AnyArray, rank: int) -> AnyArray:
     """Put axes of length 1 in front, until `rank` batch axes precede the last axis."""
     missing = rank + 1 - array.ndim
     return array.reshape((1,) * missing + array.shape) if missing > 0 else array
 
 
-def batch_shape(**arrays: Any) -> tuple[int, ...]:
-    """The broadcast shape of all but the last axes, or an error that names the arrays."""
+def batch_shape(**arrays: AnyArray | None) -> tuple[int, ...]:
+    """Broadcast the shapes of all but the last axes, or raise an error that names the arrays."""
     shapes = {name: array.shape for name, array in arrays.items() if array is not None}
     try:
         return np.broadcast_shapes(*(shape[:-1] for shape in shapes.values()))
@@ -128,8 +150,10 @@ def batch_shape(**arrays: Any) -> tuple[int, ...]:
         ) from None
 
 
-def whole_number(value: Any, name: str, lowest: int = 0, highest: int | None = None) -> int:
-    """Check a static integer argument."""
+def whole_number(
+    value: SupportsIndex, name: str, lowest: int = 0, highest: int | None = None
+) -> int:
+    """Check that a static argument is an integer within inclusive bounds, and return it."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -141,8 +165,8 @@ def whole_number(value: Any, name: str, lowest: int = 0, highest: int | None = N
     return number
 
 
-def one_of(value: Any, name: str, choices: tuple[str, ...]) -> str:
-    """Check a static argument that names a choice."""
+def one_of(value: Choice, name: str, choices: Collection[Choice]) -> Choice:
+    """Check that a static argument is one of the strings in `choices`, and return it."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
     return value

@@ -1,8 +1,11 @@
-"""Measure positions from an origin near the data, so that float32 keeps their digits."""
+"""Measure positions from an origin near the data, so that float32 keeps their digits.
+
+Near a present-day Unix timestamp, float32 numbers are two minutes apart. The library therefore
+computes with the *offsets* `x - origin`, which are rounded only after the subtraction.
+"""
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +16,7 @@ from jax.typing import DTypeLike
 from jaxsplines._data.arrays import AnyArray, is_traced, with_rank
 
 _SECOND = np.timedelta64(1, "s")
+# With its lowest 12 bits split off, a 64-bit integer converts to float64 exactly.
 _LOW_BITS = 0xFFF
 
 
@@ -22,7 +26,7 @@ class Axis:
     """The x axis of a batch of series: internally, positions are offsets from `origin`."""
 
     origin: AnyArray
-    """`(..., 3)` float32 parts whose sum is a float64, so that it survives any JAX mode."""
+    """The origin as `(..., 3)` float32 parts that add up to a float64, even when x64 is off."""
     dates: bool = dataclasses.field(metadata={"static": True}, default=False)
     """Whether positions are dates, counted in seconds from 1970."""
 
@@ -32,7 +36,7 @@ class Axis:
 
     @classmethod
     def near(cls, positions: AnyArray, present: np.ndarray | None = None) -> "Axis":
-        """An axis for each row of `(..., m)` positions, ignoring those that are not `present`.
+        """Choose an axis for each row of `(..., m)` positions, from those that are `present`.
 
         The origin is the end of the row nearest to zero, or zero if that is about as
         close. Either way no position loses digits by being measured from it.
@@ -41,7 +45,7 @@ class Axis:
             return cls(_integer_origin(positions)) if positions.dtype.kind in "iu" else cls.zero()
         values = _exact_sum(np.asarray(positions), 0.0)
         if present is not None:
-            values = np.where(_any_over_sharers(present, values), values, np.nan)
+            values = np.where(_any_over_shared_axes(present, values), values, np.nan)
         lowest = np.fmin.reduce(values, axis=-1, initial=np.inf)
         highest = np.fmax.reduce(values, axis=-1, initial=-np.inf)
         nearest = np.minimum(np.maximum(lowest, 0), highest)
@@ -55,7 +59,7 @@ class Axis:
     def for_points(
         cls, x: AnyArray, y: AnyArray | None, weights: AnyArray | None, dtype: np.dtype
     ) -> "Axis":
-        """An axis near the x of the present points, unless `dtype` holds x exactly as it is."""
+        """Choose an axis near the present points, or zero if `dtype` holds x without rounding."""
         if jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= dtype.itemsize:
             return cls.zero()
         present = None if weights is None or is_traced(weights) else np.asarray(weights) > 0
@@ -63,8 +67,12 @@ class Axis:
             present = ~np.isnan(y) & (True if present is None else present)
         return cls.near(x, present)
 
-    def offsets(self, positions: AnyArray, dtype: DTypeLike, name: str = "x") -> Any:
-        """`(..., m)` positions, measured from the origin. Host arrays stay on the host."""
+    def with_rank(self, rank: int) -> "Axis":
+        """Return the same axis with `rank` batch axes."""
+        return Axis(with_rank(self.origin, rank), self.dates)
+
+    def offsets(self, positions: AnyArray, dtype: DTypeLike, name: str = "x") -> AnyArray:
+        """Measure `(..., m)` positions from the origin. NumPy arrays stay on the host."""
         if positions.dtype.kind == "M" and not self.dates:
             raise TypeError(
                 f"{name} holds dates, but the spline or basis is defined on numbers. "
@@ -81,8 +89,8 @@ class Axis:
             return positions
         return _subtract([positions], origin, np.dtype(dtype))
 
-    def restore(self, offsets: AnyArray) -> Any:
-        """`(..., m)` offsets in the caller's units: NumPy float64 or dates, unless traced."""
+    def restore(self, offsets: AnyArray) -> AnyArray:
+        """Convert `(..., m)` offsets back to positions: NumPy float64 or dates, unless traced."""
         origin = with_rank(self.origin, offsets.ndim - 1)
         if is_traced(offsets, origin):
             return self.absolute(offsets)
@@ -98,7 +106,7 @@ class Axis:
         return whole.astype("datetime64[s]") + ticks
 
     def absolute(self, offsets: AnyArray) -> Array:
-        """`(..., m)` offsets as plain numbers in their own dtype, which may round them."""
+        """Add the origin to `(..., m)` offsets in their own dtype, which may round them."""
         offsets = jnp.asarray(offsets)
         origin = lax.stop_gradient(with_rank(self.origin, offsets.ndim - 1))
         first, second, third = jnp.split(origin.astype(offsets.dtype), 3, axis=-1)
@@ -119,8 +127,8 @@ def _float32_parts(values: np.ndarray) -> list[np.ndarray]:
     return parts
 
 
-def _exact_sum(positions: np.ndarray, shift: Any) -> np.ndarray:
-    """`positions + shift` as floats, rounded only after the two have cancelled."""
+def _exact_sum(positions: np.ndarray, shift: np.ndarray | float) -> np.ndarray:
+    """Compute `positions + shift` as floats, rounding only after the two have cancelled."""
     if positions.dtype.kind == "M":
         whole = positions.astype("datetime64[s]")
         return (whole.astype(np.float64) + shift) + (positions - whole) / _SECOND
@@ -133,7 +141,7 @@ def _exact_sum(positions: np.ndarray, shift: Any) -> np.ndarray:
     return positions.astype(np.float64, copy=False) + shift
 
 
-def _any_over_sharers(mask: np.ndarray, positions: np.ndarray) -> np.ndarray:
+def _any_over_shared_axes(mask: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """Reduce a mask over the batch axes along which `positions` are shared."""
     extra = tuple(range(max(0, mask.ndim - positions.ndim)))
     mask = with_rank(mask.any(axis=extra), positions.ndim - 1)
@@ -147,6 +155,7 @@ def _split_integers(values: Array, dtype: DTypeLike) -> list[Array]:
 
 
 def _integer_origin(positions: Array) -> Array:
+    """Choose the origin of traced integers: the point of each row's range nearest to zero."""
     nearest = jnp.clip(0, positions.min(axis=-1), positions.max(axis=-1))
     high, low = _split_integers(nearest, float)
     first = high.astype(jnp.float32)
@@ -156,6 +165,7 @@ def _integer_origin(positions: Array) -> Array:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _subtract(parts: list[Array], origin: Array, dtype: np.dtype) -> Array:
+    """Compute `sum(parts) - sum(origin)` on the device, cancelling the leading parts first."""
     wide = jax.dtypes.canonicalize_dtype(np.float64)
     if parts[0].dtype.kind in "iu":
         parts = _split_integers(parts[0], wide)

@@ -1,18 +1,20 @@
 """Read the columns of a dict or a DataFrame, without importing the package that made it."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxsplines._data.arrays import AnyArray, is_traced
 
-Level = str | int | float | bool
+Level: TypeAlias = str | int | float | bool
+Column: TypeAlias = Any
+"""A list, an array, or a series of any table library. These share no static type."""
 
 
-def column_of(table: Any, name: Any) -> Any:
-    """One column, or an error that names it."""
+def column_of(table: Any, name: Hashable) -> Column:
+    """Return a column of a DataFrame or a dict, or raise an error that lists the columns."""
     if not isinstance(table, Mapping) and not hasattr(table, "columns"):
         raise TypeError(
             f"table must be a DataFrame or a dict of columns, got {type(table).__name__}."
@@ -23,13 +25,13 @@ def column_of(table: Any, name: Any) -> Any:
     return table[name]
 
 
-def value_or_column(table: Any, value: Any) -> Any:
-    """The column that a string names; anything else as it is."""
+def value_or_column(table: object, value: str | Column) -> Column:
+    """Return the column that `value` names if it is a string, and otherwise `value` itself."""
     return column_of(table, value) if isinstance(value, str) else value
 
 
-def find_levels(column: Any, counted: AnyArray, name: str) -> tuple[Level, ...]:
-    """The values in the `counted` rows: in a categorical column's own order, else sorted."""
+def find_levels(column: Column, counted: AnyArray, name: str) -> tuple[Level, ...]:
+    """List the values in the `counted` rows, in a categorical column's own order or else sorted."""
     if is_traced(column):
         raise TypeError(
             f"Column {name!r} is traced, so its levels are unknown. Pass them to js.Factor."
@@ -44,17 +46,21 @@ def find_levels(column: Any, counted: AnyArray, name: str) -> tuple[Level, ...]:
     return tuple(sorted(found, key=lambda level: (isinstance(level, str), level)))
 
 
-def is_missing(column: Any) -> AnyArray:
-    """Where a column of levels has none."""
+def is_missing(column: Column) -> AnyArray:
+    """Return a mask of the entries in a column of levels that are missing."""
     if is_traced(column):
         return jnp.isnan(column)
     distinct, codes = _distinct(column)
     return np.array([level is None for level in distinct], bool)[codes]
 
 
-def level_codes(column: Any, levels: tuple[Level, ...], name: str, counted: Any = True) -> AnyArray:
-    """Each value's place among the levels, as a float. It is NaN where the value is missing,
-    or is unknown and traced or not `counted`."""
+def level_codes(
+    column: Column, levels: tuple[Level, ...], name: str, counted: AnyArray | bool = True
+) -> AnyArray:
+    """Return the index of each entry among `levels`, as a float that is NaN where it is missing.
+
+    An unknown level is an error in a `counted` row. In other rows, or if traced, it gives NaN.
+    """
     if is_traced(column):
         if any(isinstance(level, str) for level in levels):
             raise TypeError(f"Column {name!r} holds numbers, but has levels {_listed(levels)}.")
@@ -71,8 +77,8 @@ def level_codes(column: Any, levels: tuple[Level, ...], name: str, counted: Any 
     return np.array([places.get(level, np.nan) for level in distinct], np.float32)[codes]
 
 
-def as_level(value: Any) -> Level | None:
-    """A plain Python value, or None for any kind of missing one. Dates become their text."""
+def as_level(value: object) -> Level | None:
+    """Convert to a plain Python value, or to None if it is missing. Dates become their text."""
     if isinstance(value, np.generic) and value.dtype.kind not in "Mm":
         value = value.item()
     if isinstance(value, Level):
@@ -80,12 +86,12 @@ def as_level(value: Any) -> Level | None:
     return None if value is None or str(value) in ("<NA>", "NaT") else str(value)
 
 
-def _distinct(column: Any) -> tuple[list[Level | None], np.ndarray]:
-    """The distinct values, and each entry's index among them."""
+def _distinct(column: Column) -> tuple[list[Level | None], np.ndarray]:
+    """Return the distinct values, and the index of each entry among them."""
     # NumPy would turn a NaN among strings into text.
     values = np.asarray(column, object if isinstance(column, list | tuple) else None)
     if values.dtype.kind == "O":
-        seen: dict[Any, int] = {}
+        seen: dict[Hashable, int] = {}
         codes = np.array([seen.setdefault(value, len(seen)) for value in values.flat], int)
         distinct = list(seen)
     else:
@@ -95,6 +101,6 @@ def _distinct(column: Any) -> tuple[list[Level | None], np.ndarray]:
     return [*map(as_level, distinct), None], codes
 
 
-def _listed(values: Any) -> str:
+def _listed(values: Collection[object]) -> str:
     shown = ", ".join(map(repr, list(values)[:12]))
     return shown + (f" and {len(values) - 12} more" if len(values) > 12 else "")

@@ -5,7 +5,7 @@ the series share it. That is what lets a result of `vmap` work like a batched on
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Generic, TypeVar, dataclass_transform
 
 import jax
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsplines._backend.sharding import explicit_sharding
-from jaxsplines._data.arrays import is_traced
+from jaxsplines._data.arrays import AnyArray, PyTree, array_module, is_traced
 
 T = TypeVar("T")
 
@@ -38,41 +38,41 @@ def pytree(cls: type[T]) -> type[T]:
     leaves = [field.name for field in fields if field.name not in fixed]
     keys = [jax.tree_util.GetAttrKey(name) for name in leaves]
 
-    def flatten(tree: T) -> tuple[list[Any], tuple[Any, ...]]:
+    def flatten(tree: T) -> tuple[list[PyTree], tuple[Hashable, ...]]:
         values = vars(tree)
         return [values[name] for name in leaves], tuple([values[name] for name in fixed])
 
-    def flatten_with_keys(tree: T) -> tuple[list[Any], tuple[Any, ...]]:
+    def flatten_with_keys(tree: T) -> tuple[list[PyTree], tuple[Hashable, ...]]:
         children, structure = flatten(tree)
         return list(zip(keys, children, strict=True)), structure
 
-    def unflatten(structure: tuple[Any, ...], children: Any) -> T:
+    def unflatten(structure: tuple[Hashable, ...], children: Iterable[PyTree]) -> T:
         return assemble(cls, **dict(zip(fixed + leaves, (*structure, *children), strict=True)))
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     return cls
 
 
-def assemble(cls: type[T], **fields: Any) -> T:
-    """An instance with exactly these fields, unchecked."""
+def assemble(cls: type[T], **fields: object) -> T:
+    """Create an instance with exactly these fields, bypassing the checks in `__init__`."""
     tree = object.__new__(cls)
     vars(tree).update(fields)
     return tree
 
 
-def replace(tree: T, **fields: Any) -> T:
-    """A copy with some fields changed, unchecked."""
+def replace(tree: T, **fields: object) -> T:
+    """Copy an instance with some fields changed, bypassing the checks in `__init__`."""
     kept = {name: vars(tree)[name] for name in tree.__dataclass_fields__}  # type: ignore[attr-defined]
     return assemble(type(tree), **(kept | fields))
 
 
 class remembered(Generic[T]):
-    """A property that is computed once, unless its value belongs to a trace."""
+    """Like `functools.cached_property`, except that it never caches a tracer."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
         self.compute, self.__doc__ = compute, compute.__doc__
 
-    def __get__(self, tree: Any, owner: type | None = None) -> T:
+    def __get__(self, tree: object, owner: type | None = None) -> T:
         if tree is None:
             return self  # type: ignore[return-value]
         value = self.compute(tree)
@@ -82,20 +82,20 @@ class remembered(Generic[T]):
 
 
 def select_series(tree: T, batch: tuple[int, ...], index: Any) -> T:
-    """`leaf[index]` on the batch axes of every leaf. What all series share stays shared."""
+    """Index the batch axes of every leaf. A leaf that all series share stays shared."""
     if not batch:
         raise TypeError("This is a single series, so it cannot be indexed.")
     index = index if isinstance(index, tuple) else (index,)
     index = tuple(np.asarray(i) if isinstance(i, list) or hasattr(i, "iloc") else i for i in index)
     traced = is_traced(*index)
     # NumPy raises for an index that is out of range, where JAX would clamp it.
-    module: Any = jnp if traced else np
+    module = array_module(*index)
     chosen = [
         module.asarray(module.broadcast_to(grid, batch)[index])
         for grid in module.indices(batch, sparse=True)
     ]
 
-    def select(leaf: Any) -> Any:
+    def select(leaf: AnyArray) -> AnyArray:
         if leaf.shape[: len(batch)] != batch and set(leaf.shape[: len(batch)]) == {1}:
             return leaf.reshape((1,) * chosen[0].ndim + leaf.shape[len(batch) :])
         rows = tuple(i * (length > 1) for i, length in zip(chosen, leaf.shape, strict=False))

@@ -1,4 +1,4 @@
-"""Tell an eager caller about flagged series."""
+"""Turn `Status` flags into a warning or an error, when a fit runs outside `jit`."""
 
 import contextlib
 import contextvars
@@ -54,7 +54,7 @@ class FitWarning(UserWarning):
 
 
 def describe(status: np.ndarray) -> str:
-    """One line for each flag that occurs, with its count and the first series that has it."""
+    """Write one line for each flag that occurs, with its count and the first series to have it."""
     lines = []
     for bit, cause in _CAUSES.items():
         flagged = np.argwhere(status & bit.value)
@@ -86,7 +86,7 @@ def report(status: Array, where: str = " in fit.status") -> None:
 
 @contextlib.contextmanager
 def postponed_reports() -> Iterator[list[tuple[Array, str]]]:
-    """Have `report` list its arguments, and neither wait for the device, warn nor raise."""
+    """Make `report` append its arguments to a list, without waiting for the device or warning."""
     postponed: list[tuple[Array, str]] = []
     token = _POSTPONED.set(postponed)
     try:

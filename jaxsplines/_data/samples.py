@@ -1,15 +1,22 @@
 """Convert and check the x, y and weights that a fitter is given."""
 
-from typing import Any
-
-from jaxsplines._data.arrays import as_array, batch_shape, with_rank
+from jaxsplines._data.arrays import AnyArray, ArrayInput, as_array, batch_shape, with_rank
 
 
-def as_samples(x: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
-    """The three as arrays with samples on the last axis; y and weights may be None."""
-    x = as_array(x, "x", dates=True)
-    y = None if y is None else as_array(y, "y")
-    weights = None if weights is None else with_rank(as_array(weights, "weights"), 0)
+def as_samples(
+    x: ArrayInput, y: ArrayInput | None, weights: ArrayInput | None
+) -> tuple[AnyArray, AnyArray, AnyArray]:
+    """Convert the arguments to `(..., n)` arrays whose batch axes broadcast. None stays None."""
+    arrays = (
+        as_array(x, "x", dates=True),
+        None if y is None else as_array(y, "y"),
+        None if weights is None else with_rank(as_array(weights, "weights"), 0),
+    )
+    _check_shapes(*arrays)
+    return arrays
+
+
+def _check_shapes(x: AnyArray, y: AnyArray | None, weights: AnyArray | None) -> None:
     if x.ndim == 0 or x.shape[-1] == 0:
         raise ValueError(f"x needs samples on its last axis, but has shape {x.shape}.")
     count = x.shape[-1]
@@ -26,4 +33,3 @@ def as_samples(x: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
                 )
             )
     batch_shape(x=x, y=y, weights=weights)
-    return x, y, weights

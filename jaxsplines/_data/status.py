@@ -44,17 +44,17 @@ class Status(enum.IntFlag):
 
 
 def flag(condition: Array, status: Status) -> Array:
-    """`status` where `condition` holds and 0 elsewhere, as int32."""
+    """Return `status` where `condition` holds and 0 elsewhere, as int32."""
     return jnp.where(condition, jnp.int32(status), jnp.int32(0))
 
 
 def has(bits: Array, status: Status) -> Array:
-    """Where `bits` hold any flag of `status`."""
+    """Return a mask of the series whose `bits` include any flag of `status`."""
     return bits & int(status) != 0
 
 
 def merge(*stages: Array) -> Array:
-    """A series' flags. One that failed keeps only its first cause, not the consequences."""
+    """Combine the flags of successive stages. A failed series keeps only its first cause."""
     status = functools.reduce(jnp.bitwise_or, stages)
     for stage in reversed(stages):
         status = jnp.where(has(stage, Status.FAILED), stage, status)
@@ -62,5 +62,5 @@ def merge(*stages: Array) -> Array:
 
 
 def edf_unless_failed(edf: Array, status: Array) -> Array:
-    """NaN in a fit's edf is what makes its other statistics NaN."""
+    """Set the edf of failed series to NaN, which makes their other statistics NaN too."""
     return jnp.where(has(status, Status.FAILED), jnp.nan, edf)

@@ -19,7 +19,7 @@ from jaxsplines._free_knots.changes import standardise
 from jaxsplines._free_knots.descent import NEGLIGIBLE_RSS, Placement
 from jaxsplines._free_knots.estimate import Found, fit_found
 from jaxsplines._free_knots.free_knots import GAUSS_NEWTON_STEPS
-from jaxsplines._free_knots.objective import TileLandscape, footprint
+from jaxsplines._free_knots.objective import TileObjective, footprint
 from jaxsplines._free_knots.search import (
     DEFAULT_ROUNDS,
     SURPLUS,
@@ -38,7 +38,7 @@ _PERFECT_RSS = 1e-11
 # A smaller difference in BIC is no evidence for more knots.
 _BIC_TIE = 2.0
 # A curve that swings far between the points must fit this many times better than a tame one.
-_WILD_HANDICAP = 2.0
+_UNSTABLE_HANDICAP = 2.0
 
 
 def fit_adaptive(
@@ -95,14 +95,14 @@ def _find(rounds: int, task: Task, bound: Array | None) -> Found:
     def kernel(points: Points, domain: Array, bound: Array | None) -> Found:
         series = max(points.series, len(domain), 1 if bound is None else len(bound))
         domain = jnp.broadcast_to(domain, (series, 2))
-        landscape = TileLandscape(space, float(jnp.finfo(dtype).eps), *standardise(points, domain))
+        objective = TileObjective(space, float(jnp.finfo(dtype).eps), *standardise(points, domain))
         if bound is None:
             choose = functools.partial(_by_bic, space, points.present.sum(axis=1, keepdims=True))
         else:
-            squares = landscape.norm[:, None] ** 2
+            squares = objective.norm[:, None] ** 2
             target = jnp.where(squares > 0, bound / squares + NEGLIGIBLE_RSS, jnp.inf)
             choose = functools.partial(_by_bound, space, target)
-        end = search(landscape, jnp.ones((series, most)), moves, choose, GAUSS_NEWTON_STEPS)
+        end = search(objective, jnp.ones((series, most)), moves, choose, GAUSS_NEWTON_STEPS)
         status = end.status
         if bound is not None:
             status |= flag(end.best.rss > target[:, 0], Status.NOT_CONVERGED)
@@ -116,9 +116,9 @@ def _find(rounds: int, task: Task, bound: Array | None) -> Found:
 
 
 def _eligible_rss(space: Space, records: Placement) -> Array:
-    """The RSS of each count up to the most allowed, with the handicap of wild curves."""
+    """The RSS of each count up to the most allowed, with the handicap of unstable curves."""
     rss = jnp.maximum(records.rss, NEGLIGIBLE_RSS)
-    return jnp.where(records.wild > 0, _WILD_HANDICAP * rss, rss)[:, : space.spans]
+    return jnp.where(records.unstable > 0, _UNSTABLE_HANDICAP * rss, rss)[:, : space.spans]
 
 
 def _by_bic(space: Space, n_points: Array, records: Placement) -> Array:

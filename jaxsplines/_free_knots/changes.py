@@ -1,4 +1,4 @@
-"""What moving, removing or inserting a knot does to the RSS of a least-squares spline.
+"""Compute how moving, removing or inserting a knot changes a fit's residual sum of squares (RSS).
 
 All three follow from each span's sums over its points and one banded factorisation. At a
 knot t the spline gains a term `jump * (x - t)_+**order`. Removing the knot sets the jump to
@@ -8,13 +8,19 @@ Truncated powers are too ill-conditioned to compute with. But up to a spline, ea
 the B-splines that straddle t, cut off at t, and those are local.
 
 The domain is [0, 1]. Knots are distinct, except for the spare ones that are parked on 1.
+
+References:
+    Kaufman (1975), A variable projection method for solving separable nonlinear least squares
+    problems, for the curvature in the knots once the coefficients are eliminated.
+    Marsden (1970), An identity for spline functions with applications to variation-diminishing
+    spline approximation, for the B-spline coefficients of a power.
 """
 
 import dataclasses
 import functools
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +30,7 @@ from jax import Array, lax
 from jaxsplines._backend.arithmetic import add_rows, divide_or_zero, einsum, pad_axis
 from jaxsplines._backend.fusion import materialise
 from jaxsplines._bspline.space import Space
+from jaxsplines._data.arrays import AnyArray
 from jaxsplines._data.points import Points, screen
 from jaxsplines._linalg import banded
 from jaxsplines._solve.design import Design, mix, times
@@ -31,10 +38,12 @@ from jaxsplines._solve.variance import coefficient_covariance, root_of
 
 # How far the curve may leave the range of y between the points, as a share of that range.
 _MOST_OVERSHOOT = 0.5
+# Beyond this condition number, the points are taken to leave the fit undetermined.
 _MOST_CONDITION = 1e10
+# This share of the diagonal keeps the factorisation finite when a span holds too few points.
 _RIDGE = 1e-14
 # A new function that the spline explains up to this share of its square is lost in rounding.
-_LEAST_NOVELTY = 1e-10
+_LEAST_UNEXPLAINED = 1e-10
 # Each span is cut here for trial knots. They crowd towards the ends, to find multiple knots.
 _CUTS = (1 - np.cos(np.linspace(0, np.pi, 13))) / 2
 
@@ -44,24 +53,24 @@ class Standardised(NamedTuple):
 
     points: Points
     x_range: Array
-    """`(series, 2)`, as is `y_range`."""
+    """The least and greatest x of each series, `(series, 2)`; `y_range` likewise."""
     y_range: Array
 
 
-class Slope(NamedTuple):
-    """The RSS near given knots."""
+class QuadraticModel(NamedTuple):
+    """The RSS at some knots, with its first and approximate second derivatives in them."""
 
     rss: Array
     gradient: Array
-    """`(series, K)`."""
+    """The derivative in each knot, `(series, K)`."""
     curvature: Array
-    """Gauss and Newton's part of the Hessian, `(series, K, K)`."""
-    wild: Array
+    """The Gauss-Newton approximation to the Hessian, `(series, K, K)`."""
+    unstable: Array
     """1 if the points leave the curve undetermined, or it spikes between them; else 0."""
 
 
 def standardise(points: Points, domain: Array) -> tuple[Standardised, Array]:
-    """The points without their units, and the norm of the centred y; 0 for a failed series."""
+    """Remove the units of the points. Also return the norm of the centred y, or 0 on failure."""
     screening = screen(points)
     x, y, weights = points.made_safe(screening.level, screening.failed, domain)
     x = (x - domain[:, :1]) / (domain[:, 1:] - domain[:, :1])
@@ -80,8 +89,8 @@ def standardise(points: Points, domain: Array) -> tuple[Standardised, Array]:
     return Standardised(Points(x, y, weights), range_of(x), y_range), norm
 
 
-def slope(space: Space, data: Standardised, knots: Array) -> Slope:
-    """The RSS at `(series, K)` knots, with its derivatives."""
+def slope(space: Space, data: Standardised, knots: Array) -> QuadraticModel:
+    """Fit a spline on `(series, K)` knots, and return its RSS and the derivatives of that."""
     fit = _LocalFit(space, data, knots)
     power = fit.blossoms(fit.order - 1, fit.knots[None])[0]
     table = fit.cut_off(-fit.order * fit.jumps()[1][None] * power)
@@ -91,13 +100,13 @@ def slope(space: Space, data: Standardised, knots: Array) -> Slope:
     right = jnp.concatenate([rows(weighted), -solved])
     curvature = einsum("ajs,aks->sjk", *materialise((left, right)))
     gradient = -2 * (table * fit.scores[:, :, None]).sum(axis=(0, 1))
-    return Slope(fit.rss, gradient.T, 2 * curvature, fit.is_wild().astype(fit.rss.dtype))
+    return QuadraticModel(fit.rss, gradient.T, 2 * curvature, fit.instability())
 
 
 def change_scores(
     space: Space, data: Standardised, knots: Array, inserting: Array
 ) -> tuple[Array, Array]:
-    """What each removal would cost, or if `inserting`, what each insertion would gain.
+    """Compute what each removal would cost or, if `inserting`, what each insertion would gain.
 
     Returns:
         `(series, K)` costs and `(series, trials)` gains, one of which is zero.
@@ -112,7 +121,7 @@ def change_scores(
 
 
 def _removal_costs(fit: "_LocalFit") -> Array:
-    """The rise in RSS if each knot lost its jump."""
+    """Compute the rise in RSS if each knot lost its jump, which is `jump**2 / var(jump)`."""
     (shares, jumps), index = fit.jumps(), fit.jumping
     covariance = coefficient_covariance(fit.space, root_of(fit.factor), fit.breaks)
     blocks = jnp.moveaxis(covariance, 0, -1)[index[:, None], index[None]]
@@ -120,14 +129,18 @@ def _removal_costs(fit: "_LocalFit") -> Array:
 
 
 def trial_knots(knots: Array) -> Array:
-    """The positions that `change_scores` tries: a few in the span left of each knot."""
+    """List the positions that `change_scores` tries: a few in the span left of each knot."""
     left = pad_axis(knots, 1, -1, axis=1)[..., None]
     shares = _CUTS[None, None, 1:-1].astype(knots.dtype)
     return (left + shares * (knots[..., None] - left)).reshape(len(knots), -1)
 
 
 def _insertion_gains(fit: "_LocalFit") -> Array:
-    """The fall in RSS from a new jump at each of the `trial_knots`. One knot must be spare."""
+    """Compute the fall in RSS from a new jump at each of the `trial_knots`.
+
+    A new function g lowers the RSS by `(g'Wr)**2 / (g'Wg - g'WB (B'WB)^-1 B'Wg)`, where r holds the
+    residuals. One knot must be spare.
+    """
     space, order, (count, series) = fit.space, fit.order, fit.knots.shape
     positions = trial_knots(fit.knots.T).reshape(series, count, -1).transpose(2, 1, 0)
 
@@ -151,7 +164,7 @@ def _insertion_gains(fit: "_LocalFit") -> Array:
     row, column = columns[:, None], columns[None]
     inverse = banded.inverse_band(fit.factor)[np.minimum(row, column), np.abs(row - column)]
 
-    novelty = (
+    unexplained = (
         head_square
         - _quadratic(inverse[:, :, None], head)
         + 2 * add_rows(tail * mix(overlap, head))
@@ -160,8 +173,8 @@ def _insertion_gains(fit: "_LocalFit") -> Array:
     size = head_square + _quadratic(tail_square[:, :, None], tail)
     score = head_y - add_rows(head * fit.local[:, None, :count])
     score += add_rows(tail * tail_scores[:, None])
-    gains = divide_or_zero(score**2, jnp.where(novelty > _LEAST_NOVELTY * size, novelty, 0))
-    return gains.T.reshape(series, -1)
+    resolved = jnp.where(unexplained > _LEAST_UNEXPLAINED * size, unexplained, 0)
+    return divide_or_zero(score**2, resolved).T.reshape(series, -1)
 
 
 class _LocalFit:
@@ -176,33 +189,33 @@ class _LocalFit:
         x, y, weights = data.points
         design = Design(space, self.breaks, x)
         self.extraction = design.extraction
-        products, loads = design.moments(weights, weights * y)
+        products, right_side = design.moments(weights, weights * y)
         self.blocks = mix(self.extraction, mix(self.extraction, products).swapaxes(0, 1))
-        loads = times(self.extraction, loads)
+        right_side = times(self.extraction, right_side)
 
         gram = banded.add_up_band(self.blocks, space.columns, space.size, space.width)
         ridge = _RIDGE * gram[:, :1] + space.idle(self.breaks)[:, None]
         self.factor = banded.factorise(banded.add(gram, ridge))
-        total = banded.add_up_vector(loads, space.columns, space.size)
+        total = banded.add_up_vector(right_side, space.columns, space.size)
         self.unknowns = banded.solve(self.factor, total)
         self.local = design.local(self.unknowns)
-        self.scores = loads - times(self.blocks, self.local)
+        self.scores = right_side - times(self.blocks, self.local)
         # This form is right for any coefficients, so errors in them count only squared.
-        self.rss = 1 - add_rows(self.local * (loads + self.scores)).sum(axis=0)
+        self.rss = 1 - add_rows(self.local * (right_side + self.scores)).sum(axis=0)
 
     @property
     def straddling(self) -> np.ndarray:
-        """`(order, K)`: the B-splines that are nonzero on both sides of each knot."""
+        """The indices of the B-splines that are nonzero on both sides of a knot, `(order, K)`."""
         first = self.space.multiplicity * np.arange(1, self.space.spans)
         return np.arange(self.order)[:, None] + first
 
     @property
     def jumping(self) -> np.ndarray:
-        """`(order + 2, K)`: the B-splines whose derivative of that order jumps at each knot."""
+        """The indices of the B-splines whose derivative jumps at each knot, `(order + 2, K)`."""
         return np.arange(-1, self.order + 1)[:, None] + self.straddling[0]
 
     def jumps(self) -> tuple[Array, Array]:
-        """The jumps of the `jumping` B-splines, and those of the fit; 0 at spare knots."""
+        """Return the jumps of the `jumping` B-splines and of the fit. Spare knots have none."""
         degree, repeats, index = self.space.degree, self.space.multiplicity, self.jumping
         others = np.arange(self.order + 1)[:, None, None] + index
         others += repeats * (others >= self.straddling[0] + self.order)
@@ -216,12 +229,12 @@ class _LocalFit:
         return shares, add_rows(shares * coefficients[index])
 
     def blossoms(self, power: int, centres: Array) -> Array:
-        """The coefficients of the `straddling` B-splines in `(x - centres)**power`, by Marsden.
+        """Expand `(x - centres)**power` in the `straddling` B-splines, by Marsden's identity.
 
         Centres are `(m, K, series)`, and the result is `(m, order, K, series)`.
         """
         degree = self.space.degree
-        sums: list[Any] = [1.0] + [0.0] * power
+        sums: list[AnyArray] = [1.0] + [0.0] * power
         for inner in range(1, degree + 1):
             distance = self.knot_vector[self.straddling + inner][None] - centres[:, None]
             sums = [1.0] + [more + fewer * distance for fewer, more in itertools.pairwise(sums)]
@@ -229,7 +242,7 @@ class _LocalFit:
         return jnp.where(live, sums[-1] / math.comb(degree, power), 0)
 
     def cut_off(self, coefficients: Array) -> Array:
-        """For each knot, a sum of the parts of its `straddling` B-splines to the right of it.
+        """For each knot, combine the parts of its `straddling` B-splines to the right of it.
 
         Up to a spline, that part is minus the left one. The shorter of the two loses no digits.
 
@@ -253,10 +266,10 @@ class _LocalFit:
             )
             for which, whole, left in zip(index, coefficients, on_left, strict=True)
         ]
-        return materialise(functools.reduce(jnp.add, parts))
+        return materialise(add_rows(parts))
 
     def project(self, table: Array) -> tuple[Array, Array, Array]:
-        """For functions F in `cut_off`'s form: `B'WF` by span and in all, and F's own fit."""
+        """For functions F from `cut_off`, return `B'WF` by span, its total, and the fit to F."""
         space = self.space
         weighted = materialise(times(self.blocks[:, :, :, None], table))
         flat = weighted.reshape(*weighted.shape[:2], -1)
@@ -264,9 +277,10 @@ class _LocalFit:
         projected = projected.reshape(space.size, *weighted.shape[2:])
         return weighted, projected, jax.vmap(banded.solve, (None, 1), 1)(self.factor, projected)
 
-    def is_wild(self) -> Array:
-        """Whether the fit is undetermined, or far outside the range of y within that of x."""
-        degree, (first, last), (low, high) = self.space.degree, *(a.T for a in self.data[1:])
+    def instability(self) -> Array:
+        """Return 1 where the fit is undetermined or overshoots the range of y, and 0 elsewhere."""
+        degree = self.space.degree
+        (first, last), (low, high) = self.data.x_range.T, self.data.y_range.T
         u = np.linspace(0, 1, 2 * degree)[:, None, None]
         terms = mix(self.extraction.swapaxes(0, 1), self.local[:, None])
         curve = sum(term * u**j * (1 - u) ** (degree - j) for j, term in enumerate(terms))
@@ -274,17 +288,17 @@ class _LocalFit:
         x = left + u * (right - left)
         inside = (left < right) & (x >= first[None, None]) & (x <= last[None, None])
         distance = jnp.where(inside, jnp.abs(curve - (high + low)[None, None] / 2), 0)
-        tame = distance.max(axis=(0, 1)) <= (0.5 + _MOST_OVERSHOOT) * (high - low)
-        return ~(tame & (self.factor.condition < _MOST_CONDITION))
+        bounded = distance.max(axis=(0, 1)) <= (0.5 + _MOST_OVERSHOOT) * (high - low)
+        return (~(bounded & (self.factor.condition < _MOST_CONDITION))).astype(self.rss.dtype)
 
 
 def _quadratic(matrix: Array, vector: Array) -> Array:
-    """`v' A v` over the leading axes, elementwise over the rest."""
+    """Compute `v' A v` over the leading axes, elementwise over the rest."""
     return add_rows(vector * times(matrix, vector))
 
 
-def _head_sums(fit: _LocalFit) -> tuple[Array, Array, Array]:
-    """Over each trial knot's span, the weighted sums of its truncated power h.
+def _head_sums(fit: _LocalFit) -> tuple[Array, ...]:
+    """Compute weighted sums of each trial knot's truncated power h, over the knot's own span.
 
     Returns:
         Those of `h * h`, of h times each Bernstein term (first axis), and of `h * y`; each
@@ -295,31 +309,29 @@ def _head_sums(fit: _LocalFit) -> tuple[Array, Array, Array]:
     edges = (left + _CUTS[None, None, :-1] * (right - left)).reshape(len(left), -1)
     cells = dataclasses.replace(space, spans=edges.shape[1])
     design = Design(cells, jnp.concatenate([edges, fit.breaks[:, -1:]], axis=1), points.x)
-    products, loads = design.moments(points.weights, points.weights * points.y)
+    products, right_side = design.moments(points.weights, points.weights * points.y)
     products = products.reshape(degree + 1, degree + 1, count, len(_CUTS) - 1, -1)
-    loads = loads.reshape(products.shape[1:])
+    right_side = right_side.reshape(products.shape[1:])
     scale = (right - left)[..., 0].T[None] ** fit.order
 
     def sums(natural_end: bool) -> tuple[Array, ...]:
         heads, terms = _on_cells(degree, fit.order, natural_end)
         partners = np.concatenate([heads[None], np.repeat(terms[:, None], len(heads), axis=1)])
         mixed = einsum("ptcij,ijkcs->ptks", heads[..., None] * partners[..., None, :], products)
-        with_y = einsum("tci,ikcs->tks", heads, loads)
+        with_y = einsum("tci,ikcs->tks", heads, right_side)
         return scale**2 * mixed[0], scale[None] * mixed[1:], scale * with_y
 
     if space.ends != "natural":
-        square, terms, with_y = sums(False)
-    else:
-        square, terms, with_y = (
-            jnp.where(jnp.broadcast_to(fit.knots == 1, last.shape), last, other)
-            for last, other in zip(sums(True), sums(False), strict=True)
-        )
-    return square, terms, with_y
+        return sums(False)
+    return tuple(
+        jnp.where(jnp.broadcast_to(fit.knots == 1, last.shape), last, other)
+        for last, other in zip(sums(True), sums(False), strict=True)
+    )
 
 
 @functools.cache
 def _on_cells(degree: int, order: int, natural_end: bool) -> tuple[np.ndarray, np.ndarray]:
-    """A span's truncated powers and Bernstein terms, in the terms of the cells between `_CUTS`.
+    """Express a span's truncated powers and Bernstein terms on the cells between the `_CUTS`.
 
     At a `natural_end` of the domain, the powers lose their curvature to the last term.
 
@@ -328,8 +340,8 @@ def _on_cells(degree: int, order: int, natural_end: bool) -> tuple[np.ndarray, n
     """
     cells = list(itertools.pairwise(_CUTS))
 
-    def product(factors: list) -> np.ndarray:
-        """Of linear functions, each given by its values at the two ends of a cell."""
+    def product(factors: list[tuple[float, float]]) -> np.ndarray:
+        """Multiply linear functions, each given by its values at the two ends of a cell."""
         return functools.reduce(
             np.convolve, factors + [(1, 1)] * (degree - len(factors)), np.ones(1)
         )

@@ -1,18 +1,20 @@
-"""Move knots downhill with an Optax transformation.
+"""Lower the RSS by moving the knots continuously, with any Optax transformation.
 
 Knots are `(rows, K)` on the unit domain, with the spare ones parked on 1. A row is one series,
 or a whole batch that shares its knots.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from jaxsplines._backend.arithmetic import where_rows
+from jaxsplines._data.arrays import PyTree
 from jaxsplines._data.status import Status, flag
-from jaxsplines._free_knots.objective import Landscape
+from jaxsplines._free_knots.objective import Objective
 from jaxsplines._optimise.gauss_newton import gauss_newton, rounding_of
 
 LEAST_GAP = 1e-6
@@ -22,7 +24,9 @@ _RSS_ROUNDING = 1e-14
 NEGLIGIBLE_RSS = 10 * _RSS_ROUNDING
 # A descent has converged if it lowers the RSS by no more than this share.
 _SIGNIFICANT_FALL = 1e-3
+# The number of steps without progress after which a row counts as converged.
 _PATIENCE = 10
+# The short Gauss-Newton run that checks whether another optimiser has converged.
 _PROBE_STEPS, _PROBE_RADIUS = 4, 0.05
 
 
@@ -31,8 +35,8 @@ class Placement(NamedTuple):
 
     knots: Array
     rss: Array
-    """As a share of y's sum of squares."""
-    wild: Array
+    """The residual sum of squares, as a share of y's own sum of squares."""
+    unstable: Array
 
     @classmethod
     def untried(cls, knots: Array) -> "Placement":
@@ -41,31 +45,21 @@ class Placement(NamedTuple):
 
     @property
     def loss(self) -> Array:
-        return _loss(self.rss, self.wild)
+        return _loss(self.rss, self.unstable)
 
     def or_better(self, other: "Placement", margin: Array | float) -> "Placement":
-        """Row by row, `other` if it wins by more than `margin`."""
+        """Choose `other` in the rows where its loss is lower by more than `margin`."""
         return where_rows(other.loss < self.loss - margin, other, self)
 
 
-def _loss(rss: Array, wild: Array) -> Array:
-    """Any tame curve beats any wild one. The offset lets `rounding_of` cover a perfect fit."""
-    return rss + wild + _RSS_ROUNDING / rounding_of(jnp.ones((), rss.dtype))
-
-
-def where_rows(condition: Array, chosen: Any, other: Any) -> Any:
-    """`jnp.where` along the leading axes of each leaf."""
-
-    def choose(a: Array, b: Array) -> Array:
-        return jnp.where(
-            condition.reshape(condition.shape + (1,) * (a.ndim - condition.ndim)), a, b
-        )
-
-    return jax.tree.map(choose, chosen, other)
+def _loss(rss: Array, unstable: Array) -> Array:
+    """Compute the loss, which ranks every stable fit above every unstable one."""
+    # The offset keeps `rounding_of(loss)` at least `_RSS_ROUNDING`, even for a perfect fit.
+    return rss + unstable + _RSS_ROUNDING / rounding_of(jnp.ones((), rss.dtype))
 
 
 def in_order(knots: Array, live: Array) -> Array:
-    """The leading `live` knots sorted, inside the domain and `LEAST_GAP` apart; the rest parked."""
+    """Sort the leading `live` knots, in the domain and `LEAST_GAP` apart; park the rest on 1."""
     index = jnp.arange(knots.shape[1])
     knots = jnp.where(live, jnp.clip(knots, 0, 1), 2)
     # For so few values, comparing all pairs beats a sort.
@@ -79,37 +73,37 @@ def in_order(knots: Array, live: Array) -> Array:
     return jnp.where(live, jnp.minimum(knots, highest), 1)
 
 
-class Progress(NamedTuple):
-    """A descent between two steps."""
+class DescentState(NamedTuple):
+    """The state of a descent between two steps."""
 
     knots: Array
-    """To be tried next."""
+    """The knots to try next."""
     first_rss: Array
     best: Placement
-    state: Any
+    state: optax.OptState
 
 
 class Descent:
-    """Steps from given knots. The optimiser sees one row at a time, and no units.
+    """A descent from given knots. The optimiser sees one row at a time, and no units.
 
     Its parameters are the positions in units of the local spacing, and its loss is the RSS over
     that at the start. Knots are put back in order after each step, so they can meet and cross.
     """
 
     def __init__(
-        self, landscape: Landscape, optimizer: optax.GradientTransformation, knots: Array
+        self, objective: Objective, optimizer: optax.GradientTransformation, knots: Array
     ) -> None:
-        self.landscape, self.optimizer = landscape, optax.with_extra_args_support(optimizer)
+        self.objective, self.optimizer = objective, optax.with_extra_args_support(optimizer)
         self.live, self.spacing = knots < 1, _spacing(knots)
         state = jax.vmap(self.optimizer.init)(knots / self.spacing)
         untried = Placement.untried(knots)
-        self.start = Progress(knots, untried.rss, untried, state)
+        self.start = DescentState(knots, untried.rss, untried, state)
 
-    def step(self, progress: Progress) -> Progress:
+    def step(self, progress: DescentState) -> DescentState:
         """Try the next knots, and ask the optimiser for those after them."""
         knots, first_rss, best, state = progress
-        rss, gradient, curvature, wild = self.landscape.slope(knots)
-        trial = Placement(knots, rss, wild)
+        rss, gradient, curvature, unstable = self.objective.slope(knots)
+        trial = Placement(knots, rss, unstable)
         first_rss = jnp.where(jnp.isinf(first_rss), rss, first_rss)
         unit = jnp.abs(first_rss) + NEGLIGIBLE_RSS
         # A knot that pushes against an end of the domain stays there.
@@ -121,7 +115,9 @@ class Descent:
             "curvature": curvature * scale[:, None] * (scale / unit[:, None])[:, :, None],
         }
 
-        def update(row: Array, params: Array, state: Any, extras: dict[str, Array]) -> Any:
+        def update(
+            row: Array, params: Array, state: optax.OptState, extras: dict[str, Array]
+        ) -> PyTree:
             # Optax's line searches refuse any keyword that `value_fn` does not take.
             def value_fn(params: Array, curvature: Array | None = None) -> Array:
                 return self._loss_of_row(row, params) / unit[row]
@@ -132,18 +128,19 @@ class Descent:
         change, state = jax.vmap(update)(rows, knots / self.spacing, state, extras)
         change = jnp.where(jnp.isfinite(change), change, 0).astype(knots.dtype)
         knots = in_order(knots + change * self.spacing, self.live)
-        return Progress(knots, first_rss, best.or_better(trial, -rounding_of(trial.loss)), state)
+        best = best.or_better(trial, -rounding_of(trial.loss))
+        return DescentState(knots, first_rss, best, state)
 
     def _loss_of_row(self, row: Array, params: Array) -> Array:
-        """For line searches, which may differentiate it once."""
+        """Compute one row's loss for a line search, which may differentiate it once."""
         knots = in_order((params * self.spacing[row])[None], self.live[row][None])
         fixed = lax.stop_gradient(knots)
-        rss, gradient, _, wild = self.landscape.row(row).slope(fixed)
-        return _loss(rss, wild)[0] + (gradient * (knots - fixed)).sum()
+        rss, gradient, _, unstable = self.objective.row(row).slope(fixed)
+        return _loss(rss, unstable)[0] + (gradient * (knots - fixed)).sum()
 
 
-class Settled(NamedTuple):
-    """The end of a descent."""
+class DescentResult(NamedTuple):
+    """The best knots that a descent found, and the path that led to them."""
 
     best: Placement
     converged: Array
@@ -152,64 +149,63 @@ class Settled(NamedTuple):
 
     @property
     def status(self) -> Array:
-        wild = flag(self.best.wild > 0, Status.ILL_CONDITIONED)
-        return wild | flag(~self.converged, Status.NOT_CONVERGED)
+        unstable = flag(self.best.unstable > 0, Status.ILL_CONDITIONED)
+        return unstable | flag(~self.converged, Status.NOT_CONVERGED)
 
     @classmethod
-    def untried(cls, knots: Array, steps: int) -> "Settled":
+    def untried(cls, knots: Array, steps: int) -> "DescentResult":
         path = Placement.untried(jnp.broadcast_to(knots, (steps + 1, *knots.shape)))
         return cls(Placement.untried(knots), jnp.zeros_like(knots[:, 0], bool), path)
 
 
 def settle(
-    landscape: Landscape,
+    objective: Objective,
     knots: Array,
     steps: int,
     *,
     optimizer: optax.GradientTransformation | None = None,
     stop_after: Array | None = None,
-) -> Settled:
-    """Descend for `steps`. By default with Gauss-Newton, which stops each row once it is done.
+) -> DescentResult:
+    """Descend for `steps`, or for `stop_after` steps, a smaller number that may be traced.
 
-    Args:
-        stop_after: A smaller number of steps, which may be traced.
+    The default optimiser is Gauss-Newton, which stops each row as soon as it has converged.
     """
-    descent = Descent(landscape, gauss_newton() if optimizer is None else optimizer, knots)
-    resolution, limit = landscape.resolution, steps if stop_after is None else stop_after
+    descent = Descent(objective, gauss_newton() if optimizer is None else optimizer, knots)
+    resolution, limit = objective.resolution, steps if stop_after is None else stop_after
     # For how many steps the RSS has not fallen by each of these shares.
-    falls = jnp.array([[max(resolution, 1e-12), _SIGNIFICANT_FALL]], knots.dtype)
+    thresholds = jnp.array([[max(resolution, 1e-12), _SIGNIFICANT_FALL]], knots.dtype)
 
     def advance(carry: tuple) -> tuple:
-        index, done, idle, before, path = carry
+        index, done, stalled, before, path = carry
         after = where_rows(done, before, descent.step(before))
         fall = before.best.loss - after.best.loss - NEGLIGIBLE_RSS
-        idle = jnp.where(fall[:, None] > falls * after.best.rss[:, None], 0, idle + 1)
+        stalled = jnp.where(fall[:, None] > thresholds * after.best.rss[:, None], 0, stalled + 1)
         if optimizer is None:
             still = jnp.abs(after.knots - before.knots).max(axis=1) < max(resolution, 1e-11)
-            done |= still | (idle[:, 0] >= _PATIENCE) | (after.first_rss < _RSS_ROUNDING)
+            done |= still | (stalled[:, 0] >= _PATIENCE) | (after.first_rss < _RSS_ROUNDING)
         path = jax.tree.map(lambda a, b: a.at[index].set(b), path, after.best)
-        return index + 1, done, idle, after, path
+        return index + 1, done, stalled, after, path
 
-    _, done, path = Settled.untried(knots, steps)
-    idle = jnp.zeros_like(knots[:, :1] + falls, jnp.int32)
-    taken, done, idle, end, path = lax.while_loop(
+    _, done, path = DescentResult.untried(knots, steps)
+    stalled = jnp.zeros_like(knots[:, :1] + thresholds, jnp.int32)
+    taken, done, stalled, end, path = lax.while_loop(
         lambda carry: (carry[0] <= limit) & ~carry[1].all(),
         advance,
-        (0, done, idle, descent.start, path),
+        (0, done, stalled, descent.start, path),
     )
     if optimizer is None:
-        converged = done | (idle[:, 1] >= _PATIENCE)
+        converged = done | (stalled[:, 1] >= _PATIENCE)
     else:
         # Another optimiser may crawl, so see what Gauss-Newton could still gain.
-        probe = Descent(landscape, gauss_newton(_PROBE_RADIUS), end.best.knots)
+        probe = Descent(objective, gauss_newton(_PROBE_RADIUS), end.best.knots)
         reached = lax.fori_loop(0, _PROBE_STEPS + 1, lambda _, now: probe.step(now), probe.start)
         gain = end.best.rss - reached.best.rss - NEGLIGIBLE_RSS
         converged = gain <= _SIGNIFICANT_FALL * jnp.abs(end.best.rss)
     last = jnp.minimum(jnp.arange(steps + 1), taken - 1)
-    return Settled(end.best, converged, jax.tree.map(lambda a: a[last], path))
+    return DescentResult(end.best, converged, jax.tree.map(lambda a: a[last], path))
 
 
 def _spacing(knots: Array) -> Array:
-    """The mean of the four spans around each knot, but not much less than that of all."""
+    """Average the four spans around each knot, with a floor of a tenth of the uniform spacing."""
     padded = jnp.pad(knots, ((0, 0), (2, 2)), constant_values=((0, 0), (0, 1)))
     return jnp.maximum((padded[:, 4:] - padded[:, :-4]) / 4, 0.1 / knots.shape[1])

@@ -21,7 +21,7 @@ from jaxsplines._fit.regression import fit_task
 from jaxsplines._free_knots.changes import standardise
 from jaxsplines._free_knots.descent import NEGLIGIBLE_RSS, in_order, settle, where_rows
 from jaxsplines._free_knots.estimate import Found, KnotHistory, fit_found
-from jaxsplines._free_knots.objective import BatchLandscape, Landscape, TileLandscape, footprint
+from jaxsplines._free_knots.objective import BatchObjective, Objective, TileObjective, footprint
 from jaxsplines._free_knots.search import (
     DEFAULT_ROUNDS,
     SURPLUS,
@@ -139,27 +139,27 @@ def _find(settings: _Settings, task: Task) -> Found:
     optimise, resolution = functools.partial(_optimise, settings), float(jnp.finfo(dtype).eps)
     ends = slice(None, None, space.spans)
     if settings.shared:
-        landscape = BatchLandscape.of(space, points, breaks[..., ends])
-        found = optimise(landscape, breaks.reshape(1, -1), (landscape.norm**2).sum()[None])
+        objective = BatchObjective.of(space, points, breaks[..., ends])
+        found = optimise(objective, breaks.reshape(1, -1), (objective.norm**2).sum()[None])
         return jax.tree.map(lambda a: a.reshape((1,) * data.rank + a.shape[1:]), found)
 
     def kernel(points: Points, breaks: Array) -> Found:
         breaks = jnp.broadcast_to(breaks, (max(points.series, len(breaks)), breaks.shape[1]))
-        landscape = TileLandscape(space, resolution, *standardise(points, breaks[:, ends]))
-        return optimise(landscape, breaks, landscape.norm**2)
+        objective = TileObjective(space, resolution, *standardise(points, breaks[:, ends]))
+        return optimise(objective, breaks, objective.norm**2)
 
     size = footprint(dataclasses.replace(space, spans=space.spans + SURPLUS), points)
     return map_series(kernel, points, breaks, rank=data.rank, dtype=dtype, footprint=size)
 
 
-def _optimise(settings: _Settings, landscape: Landscape, breaks: Array, squares: Array) -> Found:
+def _optimise(settings: _Settings, objective: Objective, breaks: Array, squares: Array) -> Found:
     """The best knots of each row, starting from its breaks; `squares` is the unit of its RSS."""
     optimizer, steps = settings.optimizer, settings.steps
     knots = (breaks[:, 1:-1] - breaks[:, :1]) / (breaks[:, -1:] - breaks[:, :1])
     knots, count = in_order(knots, jnp.ones_like(knots, bool)), knots.shape[1]
     moves = [*walk(Origin.NONE, count + SURPLUS, count), *relocations(settings.rounds)]
-    run_search = functools.partial(search, landscape, knots, moves, lambda _: count)
-    descend = functools.partial(settle, landscape, steps=steps, optimizer=optimizer)
+    run_search = functools.partial(search, objective, knots, moves, lambda _: count)
+    descend = functools.partial(settle, objective, steps=steps, optimizer=optimizer)
     if not settings.search:
         end = descend(knots)
     elif optimizer is None:
@@ -171,8 +171,8 @@ def _optimise(settings: _Settings, landscape: Landscape, breaks: Array, squares:
         end = end._replace(path=joined)
 
     start, path = jax.tree.map(lambda a: a[0], end.path), end.path
-    # Only a wild start can beat the best tame curve.
-    start_wins = (start.wild > end.best.wild) & (start.rss < end.best.rss - NEGLIGIBLE_RSS)
+    # Only an unstable start can beat the best stable curve.
+    start_wins = (start.unstable > end.best.unstable) & (start.rss < end.best.rss - NEGLIGIBLE_RSS)
     knots = where_rows(start_wins, start.knots, end.best.knots)
     history = KnotHistory(jnp.maximum(path.rss.T, 0) * squares[:, None], path.knots.swapaxes(0, 1))
     status = end.status | flag(start_wins, Status.ILL_CONDITIONED)

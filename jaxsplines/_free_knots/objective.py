@@ -1,10 +1,14 @@
-"""The RSS as a function of the knots: for each series, or in total over a batch."""
+"""The objective of a free-knot fit, `RSS(knots) = min over c of sum(w * (y - B(knots) c)**2)`.
+
+Eliminating the coefficients is the variable projection of Golub and Pereyra (1973), The
+differentiation of pseudo-inverses and nonlinear least squares problems whose variables separate.
+"""
 
 import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,69 +20,71 @@ from jaxsplines._bspline.space import Space
 from jaxsplines._data.arrays import with_rank
 from jaxsplines._data.points import Points
 from jaxsplines._free_knots import changes as knot_changes
-from jaxsplines._free_knots.changes import Slope, Standardised, standardise
+from jaxsplines._free_knots.changes import QuadraticModel, Standardised, standardise
 
-# In a large batch some series are wild whatever the knots, and must not decide them.
-_MOST_WILD_SERIES = 0.25
+T = TypeVar("T")
+
+# In a large batch some series are unstable whatever the knots, and must not decide them.
+_MOST_UNSTABLE_SHARE = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
-class Landscape(abc.ABC):
-    """Functions of `(rows, K)` knots on the unit domain, for any K."""
+class Objective(abc.ABC):
+    """The RSS as a function of `(rows, K)` knots on the unit domain, for any K."""
 
     space: Space
     resolution: float
     """The relative precision of the results."""
     data: Standardised
     norm: Array
-    """Of each series' centred y."""
+    """The weighted norm of each series' centred y, which was divided out of `data`."""
 
-    def slope(self, knots: Array) -> Slope:
+    def slope(self, knots: Array) -> QuadraticModel:
         return self._apply(knot_changes.slope, knots)
 
     def change_scores(self, knots: Array, inserting: Array) -> tuple[Array, Array]:
         return self._apply(knot_changes.change_scores, knots, inserting[None])
 
     @abc.abstractmethod
-    def row(self, index: Array) -> "Landscape":
-        """The landscape of one row."""
+    def row(self, index: Array) -> "Objective":
+        """Restrict the objective to one row."""
 
     @abc.abstractmethod
-    def _apply(self, kernel: Callable[..., Any], knots: Array, *rest: Array) -> Any: ...
+    def _apply(self, kernel: Callable[..., T], knots: Array, *rest: Array) -> T: ...
 
     def _space_of(self, knots: Array) -> Space:
         return dataclasses.replace(self.space, spans=knots.shape[-1] + 1)
 
 
-class TileLandscape(Landscape):
-    """A row for each series of a tile. It lives inside a kernel."""
+class TileObjective(Objective):
+    """An objective with a row for each series of a tile, for use inside a kernel."""
 
-    def row(self, index: Array) -> Landscape:
+    def row(self, index: Array) -> Objective:
         arrays = jax.tree.map(
             lambda a: a if len(a) == 1 else a[index][None], (self.data, self.norm)
         )
-        return TileLandscape(self.space, self.resolution, *arrays)
+        return TileObjective(self.space, self.resolution, *arrays)
 
-    def _apply(self, kernel: Callable[..., Any], knots: Array, *rest: Array) -> Any:
+    def _apply(self, kernel: Callable[..., T], knots: Array, *rest: Array) -> T:
         return kernel(self._space_of(knots), self.data, knots, *rest)
 
 
-class BatchLandscape(Landscape):
-    """One row for the total of a batch, whose series stay in their tiles and on their devices."""
+class BatchObjective(Objective):
+    """An objective with one row, the total RSS of a batch whose series share their knots."""
 
     @classmethod
-    def of(cls, space: Space, points: Points, domain: Array) -> "BatchLandscape":
+    def of(cls, space: Space, points: Points, domain: Array) -> "BatchObjective":
         arrays = map_series(standardise, points, domain, rank=domain.ndim - 1, dtype=domain.dtype)
         return cls(space, float(jnp.finfo(domain.dtype).eps), *arrays)
 
-    def slope(self, knots: Array) -> Slope:
+    def slope(self, knots: Array) -> QuadraticModel:
         total = super().slope(knots)
-        return total._replace(wild=(total.wild > _MOST_WILD_SERIES).astype(knots.dtype))
+        return total._replace(unstable=(total.unstable > _MOST_UNSTABLE_SHARE).astype(knots.dtype))
 
-    def row(self, index: Array) -> Landscape:
+    def row(self, index: Array) -> Objective:
         return self
 
-    def _apply(self, kernel: Callable[..., Any], knots: Array, *rest: Array) -> Any:
+    def _apply(self, kernel: Callable[..., T], knots: Array, *rest: Array) -> T:
         space, rank = self._space_of(knots), self.norm.ndim
         squares = divide_or_zero(self.norm, self.norm.max()) ** 2
         shares = divide_or_zero(squares, squares.sum())
@@ -100,5 +106,5 @@ class BatchLandscape(Landscape):
 
 
 def footprint(space: Space, points: Points) -> int:
-    """What one series counts towards the size of a tile."""
+    """Estimate the scratch elements of one series, from which `map_series` sizes its tiles."""
     return 2 * max(points.x.shape[-1], (space.degree + 1) * space.spans**2)

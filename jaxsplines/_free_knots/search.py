@@ -1,7 +1,10 @@
-"""The discrete search for knots: insert one or remove one, and descend a little each time.
+"""Search for knots by inserting or removing one at a time, with a short descent after each move.
 
 Descent cannot carry a knot past others to where it is needed, but these moves can. All rows
 follow one schedule, and spare knots are parked, so the whole search is one loop of fixed shapes.
+
+The moves are the stepwise addition and deletion of Stone, Hansen, Kooperberg and Truong (1997),
+Polynomial splines and their tensor products in extended linear modeling.
 """
 
 import enum
@@ -18,13 +21,13 @@ from jaxsplines._backend.arithmetic import lookup, pad_axis
 from jaxsplines._free_knots.changes import trial_knots
 from jaxsplines._free_knots.descent import (
     NEGLIGIBLE_RSS,
+    DescentResult,
     Placement,
-    Settled,
     in_order,
     settle,
     where_rows,
 )
-from jaxsplines._free_knots.objective import Landscape
+from jaxsplines._free_knots.objective import Objective
 
 SURPLUS = 4
 """How many knots too many a search may use on its way."""
@@ -45,14 +48,16 @@ class Origin(enum.IntEnum):
 
 
 class Move(NamedTuple):
+    """One step of a search's schedule."""
+
     change: int
-    """In the number of knots: -1, 0 or 1."""
+    """The change in the number of knots: -1, 0 or 1."""
     origin: Origin = Origin.LATEST
     temperature: float = 0.0
 
 
 def walk(origin: Origin, *counts: int, temperature: float = 0.0) -> list[Move]:
-    """Moves through these counts of knots, relative to that of the origin."""
+    """List the moves that pass through these counts of knots, relative to that of the origin."""
     legs = itertools.pairwise((0, *counts))
     changes = [1 if end > start else -1 for start, end in legs for _ in range(abs(end - start))]
     origins = [origin] + [Origin.LATEST] * (len(changes) - 1)
@@ -60,24 +65,26 @@ def walk(origin: Origin, *counts: int, temperature: float = 0.0) -> list[Move]:
 
 
 def relocations(rounds: int) -> list[Move]:
-    """Moves that try the least useful knots in other places."""
+    """List `rounds` rounds of moves that try the least useful knots in other places."""
     detours = itertools.islice(itertools.cycle(_ROUNDS), rounds)
     return [m for d in detours for m in walk(Origin.BEST, *d, 0, temperature=_TEMPERATURE)]
 
 
 def search(
-    landscape: Landscape,
+    objective: Objective,
     start: Array,
     moves: list[Move],
     choose: Callable[[Placement], Array | int],
     final_steps: int,
-) -> Settled:
+) -> DescentResult:
     """Follow a schedule, keep the best placement of every number of knots, and settle one.
 
     Args:
-        start: `(rows, K)` knots, from which the search descends first. It has room for `SURPLUS`
-            more.
-        choose: Maps those records, `(rows, counts)`, to the count that each row wants.
+        objective: The RSS to lower.
+        start: `(rows, K)` knots to descend from first. There is room for `SURPLUS` more.
+        moves: The schedule, which all rows follow.
+        choose: Maps the best placements, `(rows, counts)`, to the count that each row wants.
+        final_steps: The length of the last descent, from the chosen placement.
 
     Returns:
         The final descent. Its path begins with the start and the choice after each move.
@@ -91,7 +98,7 @@ def search(
 
     def changed(knots: Array, change: Array, factors: Array) -> Array:
         count = (knots < 1).sum(axis=1, keepdims=True)
-        costs, gains = landscape.change_scores(knots, change > 0)
+        costs, gains = objective.change_scores(knots, change > 0)
         costs = jnp.where(slots < count, (costs + NEGLIGIBLE_RSS) * factors, jnp.inf)
         kept = slots < costs.argmin(axis=1, keepdims=True)
         fewer = jnp.where(kept, knots, pad_axis(knots, -1, 1, axis=1))
@@ -106,7 +113,7 @@ def search(
         (end, best, records), (change, origin, factors, limit) = carry, move
         knots = lax.select_n(origin, end.best.knots, best, jnp.ones_like(best))
         knots = changed(knots, change, factors[None])
-        end = settle(landscape, knots, max(steps), stop_after=limit)
+        end = settle(objective, knots, max(steps), stop_after=limit)
         found = jax.tree.map(lambda a: a[:, None], end.best)
         better = counts == (knots < 1).sum(axis=1, keepdims=True)
         records = where_rows(better & (found.loss < records.loss - NEGLIGIBLE_RSS), found, records)
@@ -120,7 +127,7 @@ def search(
     schedule = np.array(changes, np.int32), np.array(origins, np.int32), factors, np.array(steps)
     knots = jnp.pad(start, ((0, 0), (0, SURPLUS)), constant_values=1)
     records = Placement.untried(jnp.repeat(jnp.ones_like(knots)[:, None], capacity + 1, axis=1))
-    carry = Settled.untried(knots, max(steps)), knots, records
+    carry = DescentResult.untried(knots, max(steps)), knots, records
     (end, _, _), (firsts, route) = lax.scan(advance, carry, schedule)
 
     def trimmed(placement: Placement) -> Placement:
@@ -132,4 +139,4 @@ def search(
         route,
         end.path,
     )
-    return Settled(trimmed(end.best), end.converged, trimmed(path))
+    return DescentResult(trimmed(end.best), end.converged, trimmed(path))

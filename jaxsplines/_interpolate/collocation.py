@@ -1,7 +1,8 @@
-"""Interpolation of any degree: one equation for each B-spline, solved as a band.
+"""Interpolate with any degree, by solving the banded equations `sum(c[j] * B[j](x[i])) = y[i]`.
 
-B-spline collocation matrices are totally positive, so elimination needs no pivoting.
-Series with fewer nodes park their spare knots on the right end.
+B-spline collocation matrices are totally positive, so elimination needs no pivoting: de Boor and
+Pinkus (1977), Backward error analysis for totally positive linear systems. Series with fewer nodes
+than others park their spare knots on the right end of the domain.
 """
 
 import jax.numpy as jnp
@@ -10,13 +11,13 @@ from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import divide_or_zero, lookup, pad_axis
 from jaxsplines._bspline.recursion import local_values
-from jaxsplines._interpolate.nodes import Nodes
+from jaxsplines._interpolate.nodes import Boundary, Nodes
 from jaxsplines._linalg import banded
 from jaxsplines._solve.ragged_periodic import RaggedCycle, alternating
 
 
-def interpolation_breaks(nodes: Nodes, degree: int, boundary: str) -> Array:
-    """The domain's ends and the knots: on nodes, or for even degrees halfway between them."""
+def interpolation_breaks(nodes: Nodes, degree: int, boundary: Boundary) -> Array:
+    """Choose the breaks. The knots lie on nodes, or for even degrees halfway between them."""
     x, count = nodes.x, nodes.length
     lower, upper = x[:, :1], x[:, -1:]
     if degree == 0:
@@ -35,8 +36,10 @@ def interpolation_breaks(nodes: Nodes, degree: int, boundary: str) -> Array:
     return jnp.concatenate([lower, knots, upper], axis=1)
 
 
-def coefficients_with_ends(nodes: Nodes, knot_vector: Array, degree: int, boundary: str) -> Array:
-    """The B-spline coefficients, for any `boundary` but the periodic one."""
+def coefficients_with_ends(
+    nodes: Nodes, knot_vector: Array, degree: int, boundary: Boundary
+) -> Array:
+    """Compute the `(series, size)` B-spline coefficients, for any `boundary` but periodic."""
     size, count = knot_vector.shape[1] - degree - 1, nodes.length
     # Between the first node and the second, and likewise at the other end, come the rows that
     # make derivatives zero. Too few nodes for the degree get a polynomial of lower degree.
@@ -57,7 +60,7 @@ def coefficients_with_ends(nodes: Nodes, knot_vector: Array, degree: int, bounda
 
 
 def periodic_coefficients(nodes: Nodes, space: RaggedCycle, breaks: Array) -> Array:
-    """The coefficients on `space.knot_vector(breaks)`; the last node repeats the first."""
+    """Compute the coefficients on `space.knot_vector(breaks)`. The last node repeats the first."""
     degree, period = space.degree, nodes.length - 1
     # Equation i is for the node at the peak of B-spline i, and both are numbered alternately.
     row = jnp.arange(space.size, dtype=jnp.int32)[None]
@@ -88,15 +91,15 @@ def _solve(
 
 
 def _factorise(band: Array) -> tuple[banded.Factor, Array]:
-    """`L D U`, with a unit pivot for an empty row."""
+    """Factor a nonsymmetric band as `L D U`, without pivoting. An empty row gets a unit pivot."""
     width = band.shape[1] // 2
 
-    def eliminate(taken: Array, entries: Array) -> tuple[Array, tuple[Array, ...]]:
-        taken = pad_axis(pad_axis(taken, 0, 1), 0, 1, axis=1)
-        across, down = entries[width:] - taken[0], entries[:width][::-1] - taken[1:, 0]
+    def eliminate(update: Array, entries: Array) -> tuple[Array, tuple[Array, ...]]:
+        update = pad_axis(pad_axis(update, 0, 1), 0, 1, axis=1)
+        across, down = entries[width:] - update[0], entries[:width][::-1] - update[1:, 0]
         pivot, upper = across[0], divide_or_zero(across[1:], across[:1])
         lower = divide_or_zero(down, across[:1])
-        return taken[1:, 1:] + down[:, None] * upper[None], (pivot, lower, upper)
+        return update[1:, 1:] + down[:, None] * upper[None], (pivot, lower, upper)
 
     start = jnp.zeros((width, width, band.shape[-1]), band.dtype)
     pivots, lower, upper = lax.scan(eliminate, start, band)[1]

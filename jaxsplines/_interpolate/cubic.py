@@ -1,6 +1,16 @@
-"""Cubic interpolation with no sequential sweep, from the second derivatives at the nodes.
+"""Interpolate with a cubic spline, from its second derivatives M at the nodes.
 
-Those solve a tridiagonal system whose rows are diagonally dominant by a factor of two.
+With gaps h and chord slopes d on either side of node i, a continuous slope requires
+
+    h[i-1] M[i-1] + 2 (h[i-1] + h[i]) M[i] + h[i] M[i+1] = 6 (d[i] - d[i-1]).
+
+The rows are diagonally dominant by a factor of two, so a few rounds of cyclic reduction solve them
+to rounding error, with no sequential sweep.
+
+References:
+    Hockney and Jesshope (1981), Parallel Computers, for parallel cyclic reduction.
+    Heller (1976), Some aspects of the cyclic reduction algorithm for block tridiagonal linear
+    systems, for stopping it early.
 """
 
 import jax.numpy as jnp
@@ -8,14 +18,14 @@ from jax import Array
 
 from jaxsplines._backend.arithmetic import divide_or_zero, lookup, pad_axis
 from jaxsplines._backend.fusion import materialise
-from jaxsplines._interpolate.nodes import Nodes
+from jaxsplines._interpolate.nodes import Boundary, Nodes
 
 # A node's influence at least halves with each node between, so at 2**6 it is below rounding.
 _REDUCTIONS = 6
 
 
-def cubic_coefficients(nodes: Nodes, knot_vector: Array, boundary: str) -> Array:
-    """The B-spline coefficients, for any `boundary` but the periodic one."""
+def cubic_coefficients(nodes: Nodes, knot_vector: Array, boundary: Boundary) -> Array:
+    """Compute the `(series, size)` B-spline coefficients, for any `boundary` but periodic."""
     x, y, count, _ = nodes
     index = jnp.arange(x.shape[1], dtype=jnp.int32)[None]
     gaps = pad_axis(x[:, 1:] - x[:, :-1], 1, 1, axis=1)
@@ -44,9 +54,9 @@ def cubic_coefficients(nodes: Nodes, knot_vector: Array, boundary: str) -> Array
 
 
 def _equations(
-    gaps: Array, chords: Array, index: Array, last: Array, boundary: str
+    gaps: Array, chords: Array, index: Array, last: Array, boundary: Boundary
 ) -> tuple[Array, Array, Array]:
-    """Each row's entries beside a unit diagonal, and its right side. Spare rows are zero."""
+    """Return the sub- and superdiagonal and the right side, scaled to a unit diagonal."""
     before, after = gaps[:, :-1], gaps[:, 1:]
     lower, diagonal, upper = before, 2 * (before + after), after
     used = (index > 0) & (index < last)
@@ -67,7 +77,7 @@ def _equations(
 
 
 def _solve_tridiagonal(lower: Array, upper: Array, right: Array) -> Array:
-    """Parallel cyclic reduction: each round couples a row to those twice as far away."""
+    """Solve by parallel cyclic reduction: each round couples a row to those twice as far away."""
     rounds = min(_REDUCTIONS, (right.shape[1] - 1).bit_length())
     reach = 2**rounds - 1
     system = [pad_axis(a, reach, reach, axis=1) for a in materialise((lower, upper, right))]
@@ -87,17 +97,17 @@ def _near_end(
     nodes: Nodes,
     curvature: Array,
     knot_vector: Array,
-    boundary: str,
+    boundary: Boundary,
     end: Array,
     inward: int,
     next_knot: Array,
 ) -> Array:
-    """`(series, 1)`: the second coefficient from an end, which sets the slope there."""
+    """Compute the second coefficient from an end, `(series, 1)`, which sets the slope there."""
     index = jnp.clip(end + inward * jnp.arange(3, dtype=jnp.int32)[None], 0, nodes.length - 1)
-    x, y, bend = (jnp.split(lookup(a, index), 3, axis=1) for a in (nodes.x, nodes.y, curvature))
-    gap, outermost = x[1] - x[0], bend[0]
+    x, y, M = (jnp.split(lookup(a, index), 3, axis=1) for a in (nodes.x, nodes.y, curvature))
+    gap, outermost = x[1] - x[0], M[0]
     if boundary == "not-a-knot":
         ratio = jnp.where(nodes.length > 3, divide_or_zero(gap, x[2] - x[1]), 0)
-        outermost = bend[1] + ratio * (bend[1] - bend[2])
-    slope = (y[1] - y[0]) / gap - gap * (2 * outermost + bend[1]) / 6
+        outermost = M[1] + ratio * (M[1] - M[2])
+    slope = (y[1] - y[0]) / gap - gap * (2 * outermost + M[1]) / 6
     return y[0] + (lookup(knot_vector, next_knot) - x[0]) * slope / 3

@@ -1,8 +1,12 @@
-"""The spline that passes through every point."""
+"""The spline s with `s(x[i]) = y[i]` at every point.
+
+The knots and end conditions follow de Boor (1978), A Practical Guide to Splines. Degrees 0 and 1
+need no solve; `cubic` handles nonperiodic cubics, and `collocation` all the rest.
+"""
 
 import dataclasses
 import functools
-from typing import Any
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +18,7 @@ from jaxsplines._bspline.space import Space
 from jaxsplines._bspline.tails import Tails
 from jaxsplines._data.arrays import (
     AnyArray,
+    ArrayInput,
     batch_shape,
     float_dtype,
     is_traced,
@@ -28,18 +33,19 @@ from jaxsplines._data.samples import as_samples
 from jaxsplines._data.status import Status, flag, has
 from jaxsplines._interpolate import collocation
 from jaxsplines._interpolate.cubic import cubic_coefficients
-from jaxsplines._interpolate.nodes import Nodes, as_nodes, differ
+from jaxsplines._interpolate.nodes import Boundary, Nodes, as_nodes, differ
 from jaxsplines._results.rounding import flag_coarse_x, flag_crowded_x
 from jaxsplines._solve.least_squares import accuracy_limits
 from jaxsplines._solve.ragged_periodic import RaggedCycle
 from jaxsplines._splines.spline import MAX_DEGREE, TAILS, Spline, spline_on_axis
 
-_BOUNDARIES = ("not-a-knot", "natural", "clamped", "periodic")
 # Two y count as one value if they differ by less than this many roundings of the largest y.
 _ROUNDINGS = 64
 
 
-def interpolate(x: Any, y: Any, *, degree: int = 3, boundary: str = "not-a-knot") -> Spline:
+def interpolate(
+    x: ArrayInput, y: ArrayInput, *, degree: int = 3, boundary: Boundary = "not-a-knot"
+) -> Spline:
     """For each series, the spline through its points, as SciPy's `make_interp_spline` has it.
 
     Points may be unsorted, and may repeat. A point with NaN or a mask is absent. Too few
@@ -65,23 +71,22 @@ def interpolate(x: Any, y: Any, *, degree: int = 3, boundary: str = "not-a-knot"
         [[3.375], [2.25]]
     """
     degree = whole_number(degree, "degree", 0, MAX_DEGREE)
-    boundary = one_of(boundary, "boundary", _BOUNDARIES)
-    x, y, _ = as_samples(x, y, None)
-    rank, dtype = len(batch_shape(x=x, y=y)), float_dtype(x, y)
-    x, y = with_rank(x, rank), with_rank(y, rank)
-    axis = Axis.for_points(x, y, None, dtype)
-    axis = Axis(with_rank(axis.origin, rank), axis.dates)
-    offsets = axis.offsets(x, np.float64 if _has_more_digits(x, dtype) else dtype)
-    shared = x.size == x.shape[-1] < y.size and _is_complete(y)
+    boundary = one_of(boundary, "boundary", get_args(Boundary))
+    positions, values, _ = as_samples(x, y, None)
+    rank, dtype = len(batch_shape(x=positions, y=values)), float_dtype(positions, values)
+    positions, values = with_rank(positions, rank), with_rank(values, rank)
+    axis = Axis.for_points(positions, values, None, dtype).with_rank(rank)
+    offsets = axis.offsets(positions, np.float64 if _has_more_digits(positions, dtype) else dtype)
+    shared = positions.size == positions.shape[-1] < values.size and _is_complete(values)
     method = _Interpolation(degree, boundary, shared, dtype)
-    knot_vector, coefficients, status = _interpolate(
-        method, rank, is_traced(y), _with_all_digits(offsets, dtype), _with_all_digits(y, dtype)
-    )
+    packed = (_pack(array, dtype) for array in (offsets, values))
+    knot_vector, coefficients, status = _interpolate(method, rank, is_traced(values), *packed)
     report(status, where="")
     return spline_on_axis(axis, knot_vector, coefficients, degree, method.tails)
 
 
 def _is_complete(y: AnyArray) -> bool:
+    """Return whether y is known to hold no NaN. That is never known of a traced y."""
     lowest = y.min()
     return not is_traced(lowest) and not np.isnan(lowest)
 
@@ -90,8 +95,8 @@ def _has_more_digits(array: AnyArray, dtype: np.dtype) -> bool:
     return isinstance(array, np.ndarray) and array.dtype.itemsize > dtype.itemsize
 
 
-def _with_all_digits(array: AnyArray, dtype: np.dtype) -> Array:
-    """On the device; as `(..., 2 * n)` halves of float64 if `dtype` would round it.
+def _pack(array: AnyArray, dtype: np.dtype) -> Array:
+    """Move an array to the device, as `(..., 2 * n)` halves of float64 if `dtype` would round it.
 
     The slope between two close points magnifies their rounding, and spreads it to the curve.
     """
@@ -100,7 +105,7 @@ def _with_all_digits(array: AnyArray, dtype: np.dtype) -> Array:
     return to_device(np.ascontiguousarray(array, np.float64).view(np.uint32), np.uint32)
 
 
-def _joined(array: Array) -> Array:
+def _unpack(array: Array) -> Array:
     if array.dtype != jnp.uint32:
         return array
     return lax.bitcast_convert_type(array.reshape(len(array), -1, 2), jnp.float64)
@@ -108,10 +113,10 @@ def _joined(array: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class _Interpolation:
-    """The kernel, and what is static about it."""
+    """The kernel that interpolates one tile, with its static settings."""
 
     degree: int
-    boundary: str
+    boundary: Boundary
     shared: bool
     """Whether all series have the same nodes, and so one knot vector."""
     dtype: np.dtype
@@ -123,9 +128,9 @@ class _Interpolation:
         return TAILS["periodic" if self.boundary == "periodic" else "polynomial"]
 
     def __call__(self, x: Array, y: Array) -> tuple[Array, Array, Array]:
-        """The knot vectors, coefficients and flags of a tile."""
+        """Compute the knot vectors, coefficients and flags of a tile of packed x and y."""
         was_rounded = self.dtype == np.float32 and x.dtype != jnp.uint32
-        x, y, limits = _joined(x), _joined(y), jnp.finfo(self.dtype)
+        x, y, limits = _unpack(x), _unpack(y), jnp.finfo(self.dtype)
         if (missing := max(self.degree, 1) + 1 - x.shape[1]) > 0:
             x, y = (jnp.pad(a, ((0, 0), (0, missing)), constant_values=jnp.nan) for a in (x, y))
         tolerance = _ROUNDINGS * float(limits.eps)
@@ -134,9 +139,10 @@ class _Interpolation:
 
         first, last, ends = nodes.y[:, :1], nodes.y[:, -1:], nodes.x[:, :: x.shape[1] - 1]
         variance = ((nodes.y - first) ** 2).mean(axis=1, keepdims=True)
-        swing = accuracy_limits(Space(self.degree, 1), self.dtype).swing
-        modest = jnp.abs(coefficients - first) <= swing * jnp.sqrt(lax.stop_gradient(variance))
-        status = flag(~modest.all(axis=1), Status.ILL_CONDITIONED)
+        # Coefficients far larger than the spread of y cancel when the curve is evaluated.
+        growth = accuracy_limits(Space(self.degree, 1), self.dtype).swing
+        bounded = jnp.abs(coefficients - first) <= growth * jnp.sqrt(lax.stop_gradient(variance))
+        status = flag(~bounded.all(axis=1), Status.ILL_CONDITIONED)
         if self.dtype == np.float32:
             status |= flag_crowded_x(nodes.x)
         if was_rounded:
@@ -157,7 +163,7 @@ class _Interpolation:
         return knot_vector, jnp.where(failed, jnp.nan, coefficients), status
 
     def on_any_tile(self, x: Array, y: Array) -> tuple[Array, Array, Array]:
-        """The same, for y that the host could not check: a complete tile shares its equations."""
+        """Interpolate traced y, solving once for the whole tile if it turns out to hold no NaN."""
         if not len(x) == 1 < len(y):
             return self(x, y)
 
@@ -172,10 +178,9 @@ class _Interpolation:
         degree, boundary = self.degree, self.boundary
         breaks = collocation.interpolation_breaks(nodes, degree, boundary)
         if boundary == "periodic":
-            cycle = RaggedCycle(degree, breaks.shape[1] - 1, ends="periodic")
-            return cycle.knot_vector(breaks), collocation.periodic_coefficients(
-                nodes, cycle, breaks
-            )
+            space = RaggedCycle(degree, breaks.shape[1] - 1, ends="periodic")
+            knot_vector = space.knot_vector(breaks)
+            return knot_vector, collocation.periodic_coefficients(nodes, space, breaks)
         knot_vector = jnp.pad(breaks, ((0, 0), (degree, degree)), mode="edge")
         if degree <= 1:
             return knot_vector, nodes.y

@@ -1,13 +1,15 @@
 """Turn the points of a tile into interpolation nodes: present, ascending and distinct."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import lookup, pad_axis
-from jaxsplines._backend.sorting import sorting_order
+from jaxsplines._backend.sorting import is_ascending, sorting_order
 from jaxsplines._data.status import Status, flag
+
+Boundary: TypeAlias = Literal["not-a-knot", "natural", "clamped", "periodic"]
 
 
 class Nodes(NamedTuple):
@@ -20,7 +22,7 @@ class Nodes(NamedTuple):
     status: Array
 
     def at(self, index: Array) -> Array:
-        """x at `(series, k)` indices, which may run past either end."""
+        """Look up x at `(series, k)` indices, which may run past either end."""
         return lookup(self.x, jnp.clip(index, 0, self.x.shape[1] - 1))
 
 
@@ -28,6 +30,8 @@ def as_nodes(x: Array, y: Array, *, shared: bool, tolerance: float) -> Nodes:
     """Drop absent points, sort the rest, and merge those that repeat.
 
     Args:
+        x: `(series, n)`, or one row for all series.
+        y: `(series, n)`.
         shared: Promises that y holds no NaN, so that one row of x stays one row.
         tolerance: By what share of their size two y at one x may differ.
     """
@@ -35,30 +39,32 @@ def as_nodes(x: Array, y: Array, *, shared: bool, tolerance: float) -> Nodes:
     y = jnp.broadcast_to(y, (series, length))
     x = x if shared else jnp.broadcast_to(x, y.shape)
     gaps = x[:, 1:] - x[:, :-1]
-    tidy = ((gaps > 0) & (gaps < jnp.inf)).all() & jnp.isfinite(y.sum())
+    already_nodes = ((gaps > 0) & (gaps < jnp.inf)).all() & jnp.isfinite(y.sum())
     count = jnp.full((len(x), 1), length, jnp.int32)
     as_given = Nodes(x, y, count, jnp.zeros(series, jnp.int32))
-    return lax.cond(tidy, lambda: as_given, lambda: _tidied(x, y, shared, tolerance))
+    return lax.cond(
+        already_nodes, lambda: as_given, lambda: _sorted_and_merged(x, y, shared, tolerance)
+    )
 
 
 def differ(first: Array, second: Array, y: Array, tolerance: float) -> Array:
-    """Where `(series, k)` values are further apart than the rounding of y explains."""
+    """Mark where `(series, k)` values are further apart than the rounding of y explains."""
     return jnp.abs(first - second) > tolerance * jnp.abs(y).max(axis=1, keepdims=True)
 
 
-def _tidied(x: Array, y: Array, shared: bool, tolerance: float) -> Nodes:
+def _sorted_and_merged(x: Array, y: Array, shared: bool, tolerance: float) -> Nodes:
     present = ~jnp.isnan(x) if shared else ~jnp.isnan(x) & ~jnp.isnan(y)
     infinite = (present & (jnp.isinf(x) | jnp.isinf(y))).any(axis=1)
-    x, y = _keep(present & jnp.isfinite(x), x, jnp.where(jnp.isfinite(y), y, 0))
+    x, y = _compress(present & jnp.isfinite(x), x, jnp.where(jnp.isfinite(y), y, 0))
 
     def sort() -> tuple[Array, Array]:
         order = sorting_order(x)
         return lookup(x, order), lookup(y, order)
 
-    x, y = lax.cond((x[:, 1:] >= x[:, :-1]).all(), lambda: (x, y), sort)
+    x, y = lax.cond(is_ascending(x), lambda: (x, y), sort)
     repeated = (x[:, 1:] == x[:, :-1]) & (x[:, 1:] < jnp.inf)
     tied = (repeated & differ(y[:, 1:], y[:, :-1], y, tolerance)).any(axis=1)
-    x, y = _keep(~pad_axis(repeated, 1, 0, axis=1) & (x < jnp.inf), x, y)
+    x, y = _compress(~pad_axis(repeated, 1, 0, axis=1) & (x < jnp.inf), x, y)
 
     count = (x < jnp.inf).sum(axis=1, keepdims=True, dtype=jnp.int32)
     status = flag(count[:, 0] == 0, Status.NO_DATA) | flag(count[:, 0] == 1, Status.CONSTANT_X)
@@ -71,7 +77,7 @@ def _tidied(x: Array, y: Array, shared: bool, tolerance: float) -> Nodes:
     return Nodes(x, y, count, status)
 
 
-def _keep(kept: Array, x: Array, y: Array) -> tuple[Array, Array]:
+def _compress(kept: Array, x: Array, y: Array) -> tuple[Array, Array]:
     """Move the kept points to the front. The others get an infinite x and a zero y."""
     x, y = jnp.where(kept, x, jnp.inf), jnp.where(kept, y, 0)
 

@@ -5,26 +5,28 @@ import importlib.util
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from jaxsplines._data.arrays import as_array, is_traced, whole_number
+from jaxsplines._data.arrays import PyTree, as_array, is_traced, whole_number
 from jaxsplines._data.report import postponed_reports, report
 from jaxsplines._io.gathering import Gathering
+
+T = TypeVar("T")
 
 # Elements of the widest argument in a chunk of the default size.
 _CHUNK_ELEMENTS = 2**21
 
 
 def map_chunks(
-    function: Callable[..., Any],
-    *arrays: Any,
+    function: Callable[..., T],
+    *arrays: PyTree,
     chunk_size: int | None = None,
     progress: bool = True,
     compact: bool = True,
-) -> Any:
+) -> T:
     """`function(*arrays)`, computed a chunk of series at a time and gathered on the host.
 
     All chunks have one shape, so the function compiles once, and the host prepares each while
@@ -55,7 +57,7 @@ def map_chunks(
     batch = _Batch(arrays)
     size = batch.chunk_size(chunk_size)
 
-    def launch(start: int) -> Any:
+    def launch(start: int) -> PyTree:
         with postponed_reports() as reports:
             result = function(*batch.rows(start, start + size))
         if compact:
@@ -75,10 +77,10 @@ def map_chunks(
 
 
 class _Batch:
-    """The arguments, and which of their leaves have a row for each series."""
+    """The arguments of `map_chunks`, and which of their leaves have a row for each series."""
 
-    def __init__(self, arrays: tuple[Any, ...]) -> None:
-        leaves, self.tree = jax.tree.flatten(arrays, is_leaf=_is_whole)
+    def __init__(self, arrays: tuple[PyTree, ...]) -> None:
+        leaves, self.tree = jax.tree.flatten(arrays, is_leaf=_is_one_argument)
         if is_traced(*jax.tree.leaves([a for a in leaves if not isinstance(a, list)])):
             raise TypeError(
                 "map_chunks runs on the host, so it cannot be traced. "
@@ -111,32 +113,33 @@ class _Batch:
         # A lone series would be taken for one that the whole batch shares.
         return min(max(whole_number(asked, "chunk_size", 1), 2), self.count)
 
-    def rows(self, start: int, stop: int) -> tuple[Any, ...]:
+    def rows(self, start: int, stop: int) -> tuple[PyTree, ...]:
         pairs = zip(self.leaves, self.is_cut, strict=True)
         return jax.tree.unflatten(self.tree, [a[start:stop] if cut else a for a, cut in pairs])
 
 
-def _is_whole(node: Any) -> bool:
+def _is_one_argument(node: object) -> bool:
     return isinstance(node, list) or hasattr(node, "batch_shape")
 
 
-def _shape_of(leaf: Any) -> tuple[int, ...]:
+def _shape_of(leaf: object) -> tuple[int, ...]:
     """A batch of splines, bases or fits counts as an array with one sample for each."""
     return (*leaf.batch_shape, 1) if hasattr(leaf, "batch_shape") else getattr(leaf, "shape", ())
 
 
-def _compacted(node: Any) -> Any:
+def _compacted(node: object) -> object:
     return node.compact() if hasattr(node, "compact") else node
 
 
-def _one_ahead(items: Iterator[Any]) -> Iterator[Any]:
+def _one_ahead(items: Iterator[T]) -> Iterator[T]:
     """Yield each item once the next is made, so that the device never waits for the host."""
-    return (item for item, _ in itertools.pairwise(itertools.chain(items, [None])))
+    padded: Iterator[Any] = itertools.chain(items, [None])
+    return (item for item, _ in itertools.pairwise(padded))
 
 
 @contextlib.contextmanager
-def _progress_bar(total: int, wanted: bool) -> Iterator[Callable[[int], Any]]:
-    """A function that counts finished series. tqdm is an extra, which no default may need."""
+def _progress_bar(total: int, wanted: bool) -> Iterator[Callable[[int], object]]:
+    """Yield a function that counts finished series. Without tqdm, it does nothing."""
     if not wanted or importlib.util.find_spec("tqdm") is None:
         yield lambda count: None
         return

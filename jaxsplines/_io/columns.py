@@ -2,22 +2,30 @@
 
 import difflib
 from collections.abc import Hashable, Sequence
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 
 from jaxsplines._data.arrays import as_array
 from jaxsplines._io.extras import require
 
+if TYPE_CHECKING:
+    from narwhals import DataFrame, Series
+
+Frame: TypeAlias = "DataFrame[Any]"
+Column: TypeAlias = "Series[Any]"
+
+# A row's group and its number are packed into one int64, with the number in this many low bits.
 _ROW_BITS = 32
 
 
-def narwhals() -> Any:
+def narwhals() -> ModuleType:
     return require("narwhals", extra="tables", purpose="Working with tables")
 
 
-def as_frame(table: Any) -> Any:
-    """The table as a narwhals DataFrame that has rows."""
+def as_frame(table: object) -> Frame:
+    """Wrap a table as a narwhals DataFrame, and check that it has rows."""
     nw = narwhals()
     frame = nw.from_native(table, pass_through=True)
     if not isinstance(frame, nw.DataFrame):
@@ -30,12 +38,12 @@ def as_frame(table: Any) -> Any:
     return frame
 
 
-def column(frame: Any, name: Hashable) -> Any:
-    """One column, or an error that helps to find it."""
+def column(frame: Frame, name: Hashable) -> Column:
+    """Return one column, or raise an error that helps to find it."""
     if not isinstance(name, Hashable):
         raise TypeError(f"Expected the name of a column, got a {type(name).__name__}.")
     if name in frame.columns:
-        return frame.get_column(name)
+        return frame.get_column(cast(str, name))  # pandas allows names that are not strings.
     if name in getattr(narwhals().maybe_get_index(frame), "names", ()):
         raise ValueError(
             f"{name!r} is in the table's index. Call reset_index() to make it a column."
@@ -46,8 +54,8 @@ def column(frame: Any, name: Hashable) -> Any:
     raise ValueError(f"The table has no column {name!r}. {hint}")
 
 
-def numbers(values: Any, *, dates: bool = False) -> np.ndarray:
-    """A column as floats with NaN; with `dates`, also as UTC dates or as seconds of duration."""
+def numbers(values: Column, *, dates: bool = False) -> np.ndarray:
+    """Read a column as floats with NaN. With `dates`, allow UTC dates and durations too."""
     nw, dtype = narwhals(), values.dtype
     if dtype.is_numeric() or dtype == nw.Boolean:
         return (values if dtype == nw.Float32 else values.cast(nw.Float64)).to_numpy()
@@ -72,11 +80,11 @@ def numbers(values: Any, *, dates: bool = False) -> np.ndarray:
     )
 
 
-def time_zone(values: Any) -> str | None:
+def time_zone(values: Column) -> str | None:
     return getattr(values.dtype, "time_zone", None)
 
 
-def group_rows(frame: Any, names: Sequence[Hashable]) -> tuple[Any, np.ndarray, np.ndarray]:
+def group_rows(frame: Frame, names: Sequence[Hashable]) -> tuple[Frame, np.ndarray, np.ndarray]:
     """Group a table's rows by the values in some columns.
 
     Returns:
@@ -98,11 +106,12 @@ def group_rows(frame: Any, names: Sequence[Hashable]) -> tuple[Any, np.ndarray, 
     order |= np.arange(len(ids))
     order.sort()
     order &= (1 << _ROW_BITS) - 1
-    return distinct.rename(dict(zip(keys, names, strict=True))), order, np.bincount(groups)
+    original_names: dict[str, Any] = dict(zip(keys, names, strict=True))
+    return distinct.rename(original_names), order, np.bincount(groups)
 
 
-def _number_groups(ids: Any) -> tuple[Any, np.ndarray]:
-    """The distinct rows of a table in ascending order, and each row's place among them."""
+def _number_groups(ids: Frame) -> tuple[Frame, np.ndarray]:
+    """Return a table's distinct rows in ascending order, and each row's index among them."""
     nw, keys = narwhals(), ids.columns
     if ids.implementation.is_pandas():
         # pandas takes four times as long to join on text as to group by it.

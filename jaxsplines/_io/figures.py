@@ -118,8 +118,8 @@ def panels(
         if count < total:
             figure.suptitle(f"The first {count} of {total} series", fontsize="medium")
         if isinstance(series, PaddedSeries):
-            figure.supxlabel(series._source.x_like.name, fontsize="medium")
-            figure.supylabel(series._source.y_name, fontsize="medium")
+            figure.supxlabel(series.source.x_like.name, fontsize="medium")
+            figure.supylabel(series.source.y_name, fontsize="medium")
     axes = np.ravel(axes)[:count]
     flags = np.asarray(shown.status) if isinstance(shown, Fit) else np.zeros(count, int)
     for i, ax in enumerate(axes):

@@ -6,18 +6,19 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsplines._data.arrays import PyTree
 from jaxsplines._data.axis import Axis
 
 
 class Gathering:
-    """Takes pytrees for `size` series each, in order, until it has all `count`."""
+    """Collects pytrees for `size` series each, in order, until it has all `count` series."""
 
     def __init__(self, count: int, size: int) -> None:
         self.count, self.size, self.done = count, size, 0
         self.tree: Any = None
         self.leaves: list[_Leaf] = []
 
-    def add(self, start: int, part: Any) -> int:
+    def add(self, start: int, part: PyTree) -> int:
         """Take the chunk that begins at series `start`, and return how many were new."""
         named, tree = jax.tree.flatten_with_path(part)
         if self.tree is None:
@@ -34,15 +35,19 @@ class Gathering:
         before, self.done = self.done, start + self.size
         return self.done - before
 
-    def result(self, shifted: Callable[[], Any]) -> Any:
-        """The whole pytree. `shifted` computes the chunk that begins at series 1, if need be."""
+    def result(self, shifted: Callable[[], PyTree]) -> PyTree:
+        """Return the pytree of the whole batch.
+
+        A shared leaf may have a chunk's length by chance. To tell, `shifted` computes the chunk
+        that begins at series 1: a leaf that does not shift with it is shared.
+        """
         if self.count > self.size and any(leaf.may_be_shared for leaf in self.leaves):
             for leaf, value in zip(self.leaves, jax.tree.leaves(shifted()), strict=True):
                 if leaf.may_be_shared and _equal(leaf.first, np.asarray(value)):
                     leaf.whole = None
         return jax.tree.unflatten(self.tree, [leaf.value for leaf in self.leaves])
 
-    def _origin_moved(self, part: Any) -> bool:
+    def _origin_moved(self, part: PyTree) -> bool:
         """Whether an origin that the chunk's series share is not that of the first chunk."""
         first = jax.tree.unflatten(self.tree, [leaf.first for leaf in self.leaves])
         return not all(map(_equal, _shared_origins(first), _shared_origins(part)))
@@ -51,7 +56,7 @@ class Gathering:
 class _Leaf:
     """One array of the result. While `whole` is None, all series share the first chunk's."""
 
-    def __init__(self, path: Any, value: Any, count: int) -> None:
+    def __init__(self, path: jax.tree_util.KeyPath, value: object, count: int) -> None:
         self.name = "result" + jax.tree_util.keystr(path[1:])
         self.first = np.asarray(value)
         self.original = self.first if isinstance(value, jax.Array) else value
@@ -60,7 +65,7 @@ class _Leaf:
         self.never_changed = True
 
     @property
-    def value(self) -> Any:
+    def value(self) -> object:
         return self.original if self.whole is None else self.whole
 
     @property
@@ -100,7 +105,7 @@ class _Leaf:
         self.whole[start:stop] = part
 
 
-def _shared_origins(tree: Any) -> list[np.ndarray]:
+def _shared_origins(tree: PyTree) -> list[np.ndarray]:
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Axis))
     return [np.asarray(a.origin) for a in nodes if isinstance(a, Axis) and len(a.origin) == 1]
 

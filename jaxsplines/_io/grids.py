@@ -4,7 +4,7 @@ import numpy as np
 
 
 def grid_over(domain: np.ndarray, count: int) -> np.ndarray:
-    """`(..., count)` evenly spaced numbers or dates from end to end of `(..., 2)` domains."""
+    """Space `(..., count)` numbers or dates evenly from end to end of `(..., 2)` domains."""
     lower, upper = domain[..., :1], domain[..., 1:]
     with np.errstate(invalid="ignore"):
         grid = lower + (upper - lower) * np.linspace(0, 1, count)

@@ -1,35 +1,36 @@
-"""From a table with one row an observation to arrays with one row a series."""
+"""Reshape a table with one row per observation into arrays with one row per series."""
 
 import copy
 import dataclasses
 import functools
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from jaxsplines._data.arrays import ArrayInput
 from jaxsplines._io import columns
 
 # Padded arrays are refused if they are both this large and this many times their data.
 _MOST_CELLS, _MOST_PADDING = 2**25, 10
 # Each part of `by_length` compiles its own fit, so a smaller one would cost more than it saves.
 _SMALL_PART = 2**18
+# Within a larger part, the longest series is less than this many times as long as the shortest.
 _LENGTH_RATIO = 4
 
 
 @dataclasses.dataclass(frozen=True)
-class _Source:
-    """The columns that were asked for. Each array ends in one more, missing, value."""
+class SourceColumns:
+    """The columns read from a table. x, y and weights each end in one extra, missing, value."""
 
     x: np.ndarray
     y: np.ndarray
     weights: np.ndarray | None
     rows: np.ndarray
     """The numbers of the table's rows, series after series."""
-    x_like: Any
+    x_like: columns.Column
     """The column of x without its rows: its name and dtype."""
-    y_name: Any
-    """Or a list of names."""
+    y_name: Hashable | Sequence[Hashable]
+    """The name of the column of y, or a list of such names."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -40,31 +41,32 @@ class PaddedSeries:
     """
 
     lengths: np.ndarray
-    """`(series,)`: how many of the table's rows each series has."""
+    """The number of the table's rows in each series, `(series,)`."""
     _starts: np.ndarray
-    _keys: Any
-    _source: _Source
+    id_table: columns.Frame
+    """The columns that name the series, as a narwhals table with one row for each."""
+    source: SourceColumns
 
     @functools.cached_property
     def ids(self) -> np.ndarray:
-        """`(series,)` in ascending order; `(series, k)` if k columns name a series."""
-        keys = [self._keys.get_column(name).to_numpy() for name in self._keys.columns]
+        """The ids in ascending order: `(series,)`, or `(series, k)` if k columns name a series."""
+        keys = [self.id_table.get_column(name).to_numpy() for name in self.id_table.columns]
         return keys[0] if len(keys) == 1 else np.stack([key.astype(object) for key in keys], -1)
 
     @functools.cached_property
     def x(self) -> np.ndarray:
-        """`(series, n)` floats or `datetime64`, where n is the longest length."""
-        return self._source.x.take(self._rows)
+        """The positions as `(series, n)` floats or `datetime64`, where n is the longest length."""
+        return self.source.x.take(self._rows)
 
     @functools.cached_property
     def y(self) -> np.ndarray:
-        """`(series, n)`; for a list of k columns, `(k, series, n)`."""
-        return self._source.y.take(self._rows, axis=-1)
+        """The responses, `(series, n)`; for a list of k columns, `(k, series, n)`."""
+        return self.source.y.take(self._rows, axis=-1)
 
     @functools.cached_property
     def weights(self) -> np.ndarray | None:
-        """`(series, n)`, or None if the table has no weights."""
-        return None if self._source.weights is None else self._source.weights.take(self._rows)
+        """The weights, `(series, n)`, or None if the table has none."""
+        return None if self.source.weights is None else self.source.weights.take(self._rows)
 
     def by_length(self) -> list["PaddedSeries"]:
         """Split the series into a few parts of similar length, longest first.
@@ -76,14 +78,14 @@ class PaddedSeries:
             lengths = self.lengths[remaining]
             count = max((lengths * _LENGTH_RATIO > lengths[0]).sum(), _SMALL_PART // lengths[0])
             chosen, remaining = np.sort(remaining[:count]), remaining[count:]
-            keys = columns.narwhals().maybe_reset_index(self._keys[chosen])
+            keys = columns.narwhals().maybe_reset_index(self.id_table[chosen])
             parts.append(
-                PaddedSeries(self.lengths[chosen], self._starts[chosen], keys, self._source)
+                PaddedSeries(self.lengths[chosen], self._starts[chosen], keys, self.source)
             )
         return parts
 
-    def per_row(self, values: Any) -> np.ndarray:
-        """`(..., series, n)` values such as `fit.residuals`, in the order of the table's rows.
+    def per_row(self, values: ArrayInput) -> np.ndarray:
+        """Put `(..., series, n)` values, such as `fit.residuals`, in the table's row order.
 
         In a part from `by_length`, the rows of the other parts' series are NaN.
         """
@@ -94,7 +96,7 @@ class PaddedSeries:
                 f"which has shape {rows.shape}."
             )
         dtype = np.result_type(values, np.float32)
-        result = np.full((*values.shape[:-2], len(self._source.x)), np.nan, dtype)
+        result = np.full((*values.shape[:-2], len(self.source.x)), np.nan, dtype)
         result[..., rows] = values
         return result[..., :-1]
 
@@ -112,9 +114,9 @@ class PaddedSeries:
         """The table's row for each point; -1, which reads the missing value, for padding."""
         self._check_padding()
         steps = np.arange(self.lengths.max())
-        rows = self._source.rows.take(self._starts[:, None] + steps, mode="clip")
+        rows = self.source.rows.take(self._starts[:, None] + steps, mode="clip")
         rows[steps >= self.lengths[:, None]] = -1
-        x = self._source.x.take(rows)
+        x = self.source.x.take(rows)
         if (np.isnan(x[:, 1:]) | (x[:, :-1] <= x[:, 1:])).all():
             return rows
         order = np.argsort(x, kind="stable")
@@ -134,7 +136,12 @@ class PaddedSeries:
 
 
 def from_long(
-    table: Any, *, series: Any, x: Hashable, y: Any, weights: Hashable | None = None
+    table: object,
+    *,
+    series: Hashable | Sequence[Hashable],
+    x: Hashable,
+    y: Hashable | Sequence[Hashable],
+    weights: Hashable | None = None,
 ) -> PaddedSeries:
     """Turn a table with one row an observation into the padded arrays that fitters take.
 
@@ -170,5 +177,5 @@ def from_long(
     keys, rows, lengths = columns.group_rows(
         frame, series if isinstance(series, list) else [series]
     )
-    source = _Source(*arrays, rows, frame.get_column(x).head(0), copy.copy(y))
+    source = SourceColumns(*arrays, rows, columns.column(frame, x).head(0), copy.copy(y))
     return PaddedSeries(lengths, np.cumsum(lengths) - lengths, keys, source)

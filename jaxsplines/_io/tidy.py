@@ -79,7 +79,7 @@ def curve_table(
     if level is not None:
         values["lower"], values["upper"] = map(np.asarray, fit.interval(points, level, kind))
 
-    like = series._source.x_like if isinstance(series, PaddedSeries) else None
+    like = series.source.x_like if isinstance(series, PaddedSeries) else None
     if like is None and getattr(getattr(x, "dtype", None), "tz", None) is not None:
         like = _as_keys(x.to_series() if hasattr(x, "to_series") else x)[:, 0].alias("x")
     positions = _positions(np.broadcast_to(points, shape).ravel(), like, labels.implementation)
@@ -98,8 +98,8 @@ def _labels(fit: Fit | AdditiveFit, series: Any) -> Any:
         numbers = np.unravel_index(np.arange(math.prod(batch)), batch or (1,))
         return nw.from_dict(dict(zip(names, numbers, strict=True)), backend="pandas")
 
-    keys = series._keys if isinstance(series, PaddedSeries) else _as_keys(series)
-    variables: Any = series._source.y_name if isinstance(series, PaddedSeries) else None
+    keys = series.id_table if isinstance(series, PaddedSeries) else _as_keys(series)
+    variables: Any = series.source.y_name if isinstance(series, PaddedSeries) else None
     # One column picked from the fit of several, as `fit[0]`, needs no name.
     if (batch or (1,)) == (len(keys),):
         return keys

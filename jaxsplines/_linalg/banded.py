@@ -1,8 +1,15 @@
-"""Symmetric band matrices, one per series, with the series in the vector lanes.
+"""Factor, solve with and partly invert symmetric band matrices, one for each series.
 
-A band has shape `(size, width + 1, series)`, with `band[j, k]` holding entry `(j, j + k)`.
-Vectors are `(size, series)`. Nothing here calls LAPACK: batched calls are slower at these
-sizes, and two of them in one program can deadlock on a machine with few cores.
+A band has shape `(size, width + 1, series)`, with `band[j, k]` holding entry `(j, j + k)`. Vectors
+are `(size, series)`. With the series last, each step of a sequential algorithm is one vector
+operation. Nothing here calls LAPACK: batched calls are slower at these sizes, and two of them in
+one program can deadlock on a machine with few cores.
+
+References:
+    Golub and Van Loan (2013), Matrix Computations, for the banded `L D L'` factorisation.
+    Cline, Moler, Stewart and Wilkinson (1979), An estimate for the condition number of a matrix.
+    Takahashi, Fagan and Chin (1973), Formation of a sparse bus impedance matrix and its application
+    to short circuit study, for the entries of the inverse.
 """
 
 from typing import NamedTuple
@@ -14,11 +21,12 @@ from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import add_rows, largest_row, pad_axis
 
+# A pivot below this share of its diagonal entry is float64 rounding error, and counts as zero.
 _LEAST_RELATIVE_PIVOT = 2.0**-52
 
 
 class Factor(NamedTuple):
-    """`A = L D L'`, with `L` unit lower triangular."""
+    """The factorisation `A = L D L'`, with `L` unit lower triangular and `D` diagonal."""
 
     pivots: Array
     """The diagonal of `D`, `(size, series)`."""
@@ -29,7 +37,7 @@ class Factor(NamedTuple):
 
 
 def band_width(columns: np.ndarray) -> int:
-    """The width of a matrix whose blocks each couple one row of `columns`."""
+    """Count the off-diagonals of a sum of blocks, each of which couples one row of `columns`."""
     return int(np.ptp(columns, axis=1).max(initial=0))
 
 
@@ -50,19 +58,19 @@ def add_up_band(blocks: Array, columns: np.ndarray, size: int, width: int) -> Ar
 
 
 def widen(band: Array, width: int) -> Array:
-    """The same matrix, stored with at least `width` off-diagonals."""
+    """Pad a band with zeros, so that it stores at least `width` off-diagonals."""
     return pad_axis(band, 0, max(0, width + 1 - band.shape[1]), axis=1)
 
 
 def add(first: Array, second: Array) -> Array:
-    """The sum of two bands of any widths."""
+    """Add two bands, whose widths may differ."""
     width = max(first.shape[1], second.shape[1]) - 1
     return widen(first, width) + widen(second, width)
 
 
 @jax.jit
 def multiply(band: Array, vector: Array) -> Array:
-    """`A @ vector`."""
+    """Compute `A @ vector`."""
     product = band[:, 0] * vector
     for k in range(1, min(band.shape[:2])):
         product += pad_axis(band[:-k, k] * vector[k:], 0, k)
@@ -70,7 +78,7 @@ def multiply(band: Array, vector: Array) -> Array:
     return product
 
 
-def _advance(window: Array) -> Array:
+def _shift_window(window: Array) -> Array:
     """Drop the first row of a sliding window and append a row of zeros."""
     return pad_axis(window[1:], 0, 1)
 
@@ -84,17 +92,17 @@ def factorise(band: Array) -> Factor:
     floor = jnp.where(diagonal > 0, _LEAST_RELATIVE_PIVOT * diagonal, 1)
 
     # Each row is updated in place from those above it, which takes XLA the fewest passes.
-    # Two columns ride along: LINPACK's probe `L^-1 (±sqrt(diagonal))`, with the signs that
-    # make it grow, and the floor under which a pivot counts as zero.
+    # Each row carries two more columns. One is the condition estimator's probe
+    # `L^-1 (±sqrt(diagonal))`, with the signs that make it grow. The other is the pivot's floor.
     def eliminate(j: Array, rows: Array) -> Array:
         window = lax.dynamic_slice_in_dim(rows, j, width + 1)
-        entries, pushed = window[width, : width + 1], jnp.zeros_like(window[0, 0])
+        entries, carried = window[width, : width + 1], jnp.zeros_like(window[0, 0])
         for distance in range(1, width + 1):
             above = window[width - distance]
-            ratio = _ratio(above[distance], above[0], above[-1])
-            pushed -= ratio * above[-2]
+            ratio = _multiplier(above[distance], above[0], above[-1])
+            carried -= ratio * above[-2]
             entries -= ratio[None] * pad_axis(above[distance : width + 1], 0, distance)
-        probe = pushed + jnp.copysign(window[width, -2], pushed)
+        probe = carried + jnp.copysign(window[width, -2], carried)
         row = jnp.concatenate([entries, lax.stop_gradient(probe)[None], window[width, -1:]])
         return lax.dynamic_update_slice_in_dim(rows, row[None], j + width, 0)
 
@@ -102,22 +110,23 @@ def factorise(band: Array) -> Factor:
     rows = pad_axis(jnp.concatenate([band, extras], axis=1), width, 0)
     rows = lax.fori_loop(0, size, eliminate, rows)[width:]
     pivots = jnp.where(rows[:, 0] > floor, rows[:, 0], floor)
-    multipliers = _ratio(rows[:, 1:-2], rows[:, :1], floor[:, None])
+    multipliers = _multiplier(rows[:, 1:-2], rows[:, :1], floor[:, None])
     return Factor(pivots, multipliers, largest_row(rows[:, -2] ** 2 / pivots))
 
 
-def _ratio(entry: Array, pivot: Array, floor: Array) -> Array:
+def _multiplier(entry: Array, pivot: Array, floor: Array) -> Array:
+    """Divide an entry by its pivot, or give 0 if the pivot counts as zero."""
     return entry * jnp.where(pivot > floor, 1 / jnp.where(pivot > floor, pivot, 1), 0)
 
 
 @jax.jit
 def solve(factor: Factor, vector: Array, upper: Array | None = None) -> Array:
-    """`A^-1 @ vector`. If A is `L D U` and not symmetric, `upper` holds the multipliers of U'."""
+    """Solve `A x = vector`. For a nonsymmetric `A = L D U`, `upper` has the multipliers of `U'`."""
 
-    def forward(pushed: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+    def forward(carried: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         multipliers, value = row
-        value = value - pushed[0]
-        return _advance(pushed) + multipliers * value[None], value
+        value = value - carried[0]
+        return _shift_window(carried) + multipliers * value[None], value
 
     def backward(later: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         multipliers, value = row
@@ -133,7 +142,7 @@ def solve(factor: Factor, vector: Array, upper: Array | None = None) -> Array:
 
 @jax.jit
 def inverse_band(factor: Factor) -> Array:
-    """The entries of `A^-1` that lie within A's band, by Takahashi's recursion."""
+    """Compute the entries of `Z = A^-1` within A's band, from `Z = D^-1 L^-1 + (I - L') Z`."""
 
     def step(block: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         pivot, multipliers = row
@@ -150,7 +159,7 @@ def inverse_band(factor: Factor) -> Array:
 
 @jax.jit
 def trace_of_product(first: Array, second: Array) -> Array:
-    """`trace(A @ B)` for each series, where one of the two is zero outside its band."""
+    """Compute `trace(A @ B)` for each series, where one of the two is zero outside its band."""
     shared = min(first.shape[1], second.shape[1])
     products = (first[:, :shared] * second[:, :shared]).sum(axis=0)
     return 2 * products.sum(axis=0) - products[0]

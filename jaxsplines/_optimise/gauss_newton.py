@@ -1,7 +1,15 @@
-"""Damped Gauss-Newton steps, as an Optax transformation."""
+"""Damped Gauss-Newton steps for nonlinear least squares, as an Optax transformation.
+
+With large residuals, `2 J'J` is a poor model of the Hessian. As in NL2SOL, secant updates estimate
+the rest of it; here they are symmetric and of rank one.
+
+References:
+    Marquardt (1963), An algorithm for least-squares estimation of nonlinear parameters.
+    Dennis, Gay and Welsch (1981), An adaptive nonlinear least-squares algorithm.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +18,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxsplines._backend.arithmetic import divide_or_zero, einsum
+from jaxsplines._data.arrays import PyTree
 from jaxsplines._linalg.dense import solve_definite
 
 # A change in the gradient tells of curvature only if its cosine with the step exceeds this.
@@ -19,7 +28,7 @@ _LEAST_DAMPING = 0.03
 
 
 class Iterate(NamedTuple):
-    """Flattened parameters, and the loss near them."""
+    """Flattened parameters, with the loss, its gradient and the matrix `2 J'J` there."""
 
     params: Array
     value: Array
@@ -29,13 +38,13 @@ class Iterate(NamedTuple):
 
 class GaussNewtonState(NamedTuple):
     best: Iterate
-    missed: Array
+    correction: Array
     """An estimate of the curvature that the Gauss-Newton matrix leaves out."""
     radius: Array
 
 
 def rounding_of(value: Array) -> Array:
-    """The change in a sum of squares that its own evaluation could cause."""
+    """Bound the change in a sum of squares that rounding in its evaluation could cause."""
     return jnp.finfo(value.dtype).eps ** (2 / 3) * jnp.abs(value)
 
 
@@ -43,7 +52,7 @@ def gauss_newton(radius: float = 0.5) -> optax.GradientTransformationExtraArgs:
     """Levenberg-Marquardt steps for a loss `sum(r**2)` of a few parameters.
 
     Each step solves `(2 J'J + D) step = -gradient`, where J is the Jacobian of the residuals r.
-    The damping D learns, from changes in the gradient, which directions bend more than `J'J`
+    The damping D learns, from changes in the gradient, where the loss curves more than `J'J`
     says. A step that raises the loss is taken back by the next update, so there is no inner
     loop, and the last parameters need not be the best: `state.best.params` are, flattened.
 
@@ -69,7 +78,7 @@ def gauss_newton(radius: float = 0.5) -> optax.GradientTransformationExtraArgs:
     if not radius > 0:
         raise ValueError(f"radius must be positive, got {radius}.")
 
-    def init(params: Any) -> GaussNewtonState:
+    def init(params: PyTree) -> GaussNewtonState:
         flat = ravel_pytree(params)[0]
         zeros = jnp.zeros_like(flat)
         matrix, scalar = jnp.outer(zeros, zeros), zeros.sum()
@@ -78,15 +87,15 @@ def gauss_newton(radius: float = 0.5) -> optax.GradientTransformationExtraArgs:
         )
 
     def update(
-        updates: Any,
+        updates: PyTree,
         state: GaussNewtonState,
-        params: Any = None,
+        params: PyTree = None,
         *,
         value: Array | None = None,
         curvature: Array | None = None,
-        residual_fn: Callable[[Any], Array] | None = None,
-        **unused: Any,
-    ) -> tuple[Any, GaussNewtonState]:
+        residual_fn: Callable[[PyTree], Array] | None = None,
+        **unused: object,
+    ) -> tuple[PyTree, GaussNewtonState]:
         if params is None or value is None or (curvature is None and residual_fn is None):
             raise TypeError(
                 "gauss_newton needs more than a gradient: call update(gradient, state, params, "
@@ -98,14 +107,16 @@ def gauss_newton(radius: float = 0.5) -> optax.GradientTransformationExtraArgs:
             jacobian = jax.jacfwd(lambda p: residual_fn(unflatten(p)).ravel())(flat)
             curvature = 2 * einsum("ni,nj->ij", jacobian, jacobian)
         trial = Iterate(flat, jnp.asarray(value), ravel_pytree(updates)[0], curvature)
-        state = _judge(state, jax.tree.map(lambda a: a.astype(flat.dtype), trial), radius)
+        state = _update_state(state, jax.tree.map(lambda a: a.astype(flat.dtype), trial), radius)
         return unflatten(_propose(state) - flat), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _judge(state: GaussNewtonState, trial: Iterate, largest_radius: float) -> GaussNewtonState:
-    """Keep the trial if it is better, and learn from it either way."""
+def _update_state(
+    state: GaussNewtonState, trial: Iterate, largest_radius: float
+) -> GaussNewtonState:
+    """Keep the trial if it is better. Either way, update the correction and the trust radius."""
     best = state.best
     step = trial.params - best.params
     # Where rounding hides the change in the loss, the gradients still show it.
@@ -116,24 +127,24 @@ def _judge(state: GaussNewtonState, trial: Iterate, largest_radius: float) -> Ga
         return (matrix * step[None]).sum(axis=1)
 
     def rank_one(change: Array) -> Array:
-        bend = (change * step).sum()
-        aligned = bend > _LEAST_ALIGNMENT * jnp.sqrt((change**2).sum() * (step**2).sum())
-        return jnp.where(aligned, divide_or_zero(jnp.outer(change, change), bend), 0)
+        secant_product = (change * step).sum()
+        aligned = secant_product > _LEAST_ALIGNMENT * jnp.sqrt((change**2).sum() * (step**2).sum())
+        return jnp.where(aligned, divide_or_zero(jnp.outer(change, change), secant_product), 0)
 
     change = trial.gradient - best.gradient - along_step((best.curvature + trial.curvature) / 2)
-    missed = state.missed * jnp.where(better, 0.5, 1)
-    missed += rank_one(change - along_step(missed))
+    correction = state.correction * jnp.where(better, 0.5, 1)
+    correction += rank_one(change - along_step(correction))
     shorter = jnp.minimum(state.radius / 4, jnp.abs(step).max() / 2)
     radius = jnp.where(better, jnp.minimum(2 * state.radius, largest_radius), shorter)
     best = jax.tree.map(lambda new, old: jnp.where(better, new, old), trial, best)
-    return GaussNewtonState(best, missed, radius)
+    return GaussNewtonState(best, correction, radius)
 
 
 def _propose(state: GaussNewtonState) -> Array:
-    """The next parameters to try."""
+    """Take a step from the best iterate, damped so that it moves by about the radius at most."""
     params, _, gradient, curvature = state.best
-    pull = jnp.abs(gradient)
-    damping = divide_or_zero(jnp.maximum(pull, _LEAST_DAMPING * pull.max()), state.radius)
-    matrix = curvature + state.missed + jnp.diag(damping)
+    magnitude = jnp.abs(gradient)
+    damping = divide_or_zero(jnp.maximum(magnitude, _LEAST_DAMPING * magnitude.max()), state.radius)
+    matrix = curvature + state.correction + jnp.diag(damping)
     least = 1e3 * jnp.finfo(matrix.dtype).eps * jnp.diag(matrix)
     return params - solve_definite(matrix, gradient, least)

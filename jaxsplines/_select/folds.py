@@ -1,28 +1,27 @@
-"""Split the points of a tile into folds, and assemble all folds in one pass.
+"""Split the points of a tile into cross-validation folds, and assemble all folds in one pass.
 
-Gram matrices and unknowns have a lane for each fold of each series, fold by fold.
+The normal equations are sums over points, so those of a training set are the total minus the
+held-out fold's. The solver then treats each fold of each series as a problem of its own, or *lane*:
+the last axis of Gram matrices and unknowns has the index `fold * series + s` for series s.
 """
-
-import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsplines._backend.arithmetic import add_rows, lookup
+from jaxsplines._backend.arithmetic import add_rows, lookup, lookup_rows
 from jaxsplines._backend.fusion import materialise
-from jaxsplines._backend.sorting import sorting_order
+from jaxsplines._backend.sorting import is_ascending, sorting_order
 from jaxsplines._bspline.space import Space
 from jaxsplines._solve.design import Design, pin_idle
 
+# Adding the folds one by one lets XLA fuse the sum, but the program grows with their number.
 _MOST_FOLDS_TO_UNROLL = 20
-_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 def deal(keys: Array, present: Array, folds: int) -> Array:
-    """Deal the present points out to the folds in turn, in the order of their keys."""
+    """Assign the present points to folds in rotation, in the order of their `(series, n)` keys."""
 
     def in_turn(present: Array) -> Array:
         return (jnp.cumsum(present, axis=1, dtype=jnp.int32) - 1) % folds
@@ -34,7 +33,7 @@ def deal(keys: Array, present: Array, folds: int) -> Array:
         return jnp.zeros_like(dealt).at[rows, order].set(dealt, mode="promise_in_bounds")
 
     keys = jnp.where(jnp.isnan(keys), jnp.inf, lax.stop_gradient(keys))
-    return lax.cond((keys[:, 1:] >= keys[:, :-1]).all(), lambda: in_turn(present), after_sorting)
+    return lax.cond(is_ascending(keys), lambda: in_turn(present), after_sorting)
 
 
 def sum_by_fold(values: Array, fold: Array, folds: int) -> Array:
@@ -53,7 +52,7 @@ def for_each_fold(array: Array, folds: int, series: int) -> Array:
 
 
 def without_each(by_fold: Array, axis: int) -> tuple[Array, Array]:
-    """For each fold the sum over the others, and the sum over all."""
+    """Return, for each fold along `axis`, the sum over the other folds; and the sum over all."""
     parts = jnp.moveaxis(by_fold, axis, 0)
     total = add_rows(parts) if len(parts) <= _MOST_FOLDS_TO_UNROLL else parts.sum(axis=0)
     total = materialise(total)
@@ -61,7 +60,7 @@ def without_each(by_fold: Array, axis: int) -> tuple[Array, Array]:
 
 
 def members(fold: Array, present: Array, folds: int, largest: int) -> tuple[Array, Array]:
-    """`(folds, largest)` indices of one series' points by fold, and a mask of those in use."""
+    """List one series' points by fold, as `(folds, largest)` indices and a mask of those in use."""
     belongs = (fold[None] == jnp.arange(folds)[:, None]) & present[None]
     index = jnp.argsort(~belongs, axis=1)[:, :largest]
     return index, lookup(belongs, index)
@@ -75,27 +74,28 @@ class FoldDesign:
         whole = Design(space, breaks, x)
         terms = whole.terms()
         rows = (map(jnp.multiply, whole.at_points(row.mT), terms) for row in whole.extraction)
-        self.local = materialise([functools.reduce(jnp.add, row) for row in rows])
+        self.local = materialise([add_rows(row) for row in rows])
         self.first = whole.span * space.multiplicity
         self.lane = fold * len(fold) + jnp.arange(len(fold), dtype=jnp.int32)[:, None]
 
     def values(self, unknowns: Array) -> Array:
-        """Each point's value in the spline of its own fold."""
+        """Evaluate each point in the spline of its own fold, given `(size, lanes)` unknowns."""
         table, lanes = materialise(unknowns[self.space.unknown_of].ravel()), unknowns.shape[1]
-        products = (
-            local * table.at[(self.first + k) * lanes + self.lane].get(**_IN_BOUNDS)
+        return add_rows(
+            local * lookup_rows(table, (self.first + k) * lanes + self.lane)
             for k, local in enumerate(self.local)
         )
-        return functools.reduce(jnp.add, products)
 
     def normal_equations(self, weights: Array, values: Array) -> tuple[Array, Array]:
-        """`B'WB` and `B' v`. Each point adds one contiguous window to the rows of `[B'WB, B'v]`."""
+        """Compute the band `B'WB` and the vector `B'v` of each lane, from `(series, n)` arrays."""
         space, order = self.space, self.space.degree + 1
+        # Each point adds one contiguous window to the rows of `[B'WB, B'v]`, in a single scatter.
         row, column = np.indices((order, order + 1)).reshape(2, 1, 1, -1)
 
         def spread(index: np.ndarray) -> Array:
-            picked = (jnp.where(index == k, b[..., None], 0) for k, b in enumerate(self.local))
-            return functools.reduce(jnp.add, picked)
+            return add_rows(
+                jnp.where(index == k, b[..., None], 0) for k, b in enumerate(self.local)
+            )
 
         partner = weights[..., None] * spread(row + column)
         addends = spread(row) * jnp.where(column == order, values[..., None], partner)

@@ -1,15 +1,23 @@
-"""The information filter of an integrated Wiener process, whose state is `(f, f')`.
+"""The cubic smoothing spline in O(n), as the posterior mean of an integrated Wiener process.
 
-The cubic smoothing spline is that process' posterior mean when its `noise` is `1 / lam`.
-The filter starts from no information, and its variances are sums of positive terms only,
-so it holds from interpolation to a straight line. A tie is a step of length zero.
+The state is `(f, f')`. Over a gap h it is multiplied by `[[1, h], [0, 1]]` and gains the covariance
+`noise * [[h**3 / 3, h**2 / 2], [h**2 / 2, h]]`, where `noise = 1 / lam`. Each point observes f with
+variance `1 / weight`, and a tie is a step of length zero.
 
-Arrays have the sorted points on their first axis and the series on their last.
+Kalman's filter runs in its information form. It starts from no information, and its variances are
+sums of positive terms only, so it stays accurate from interpolation to a straight line. Arrays have
+the sorted points on their first axis and the series on their last.
+
+References:
+    Wecker and Ansley (1983), The signal extraction approach to nonlinear regression and spline
+    smoothing.
+    Särkkä and García-Fernández (2021), Temporal parallelization of Bayesian smoothers, for
+    filtering blocks of points side by side.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +25,15 @@ from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import add_rows, divide_or_zero, pad_axis
 from jaxsplines._backend.tuning import Tuned
+from jaxsplines._data.arrays import PyTree
 from jaxsplines._solve.criteria import Evidence
+
+T = TypeVar("T")
 
 # Longer series are cut into about sqrt(n) blocks, which are filtered side by side.
 _MOST_STEPS = Tuned(cpu=2048, accelerator=32)
-_RESCALE = 2.0**400
+# A running product is scaled down beyond this, well before it could overflow float64.
+_RESCALE_ABOVE = 2.0**400
 
 
 class Steps(NamedTuple):
@@ -33,7 +45,7 @@ class Steps(NamedTuple):
 
 
 class Information(NamedTuple):
-    """What earlier points cost, as a function of the state at some x:
+    """The least penalised misfit of the earlier points, given the state at some x:
 
     `level f**2 - 2 cross f f' + slope f'**2 - 2 (level_pull f + slope_pull f') + constant`.
     """
@@ -47,7 +59,7 @@ class Information(NamedTuple):
     slope_pull: Array
 
     def observed(self, weight: Array, y: Array) -> "Information":
-        """With one more point, at this x."""
+        """Add the observation of one point at this x: the filter's update step."""
         return self._replace(
             level=self.level + weight,
             determinant=self.determinant + weight * self.slope,
@@ -55,7 +67,7 @@ class Information(NamedTuple):
         )
 
     def joined(self, later: "Information") -> "Information":
-        """With the information of the later points, for which x runs backwards."""
+        """Add the information of the later points, for which x runs backwards."""
         mixed = self.level * later.slope + self.slope * later.level + 2 * self.cross * later.cross
         return Information(
             self.level + later.level,
@@ -67,35 +79,40 @@ class Information(NamedTuple):
         )
 
     def scaled_state(self) -> tuple[Array, Array]:
-        """The cheapest f and f', times the determinant."""
+        """Return the f and f' that minimise the misfit, each multiplied by the determinant."""
         return (
             self.slope * self.level_pull + self.cross * self.slope_pull,
             self.cross * self.level_pull + self.level * self.slope_pull,
         )
 
     def advanced(self, gap: Array, noise: Array) -> tuple["Information", Array, Array]:
-        """Further along by `gap`; also the factor that it shrank by, and the constant's fall."""
+        """Move the state forward by `gap`: the filter's prediction step.
+
+        Returns:
+            The new information, the factor by which its determinant shrank, and the amount by which
+            the misfit's constant fell.
+        """
         level, cross, slope, determinant, level_pull, slope_pull = self
-        spread = noise * gap
+        diffusion = noise * gap
         half, third = gap / 2, gap * gap / 3
-        volume = spread * spread * third / 4
-        shrink = 1 + spread * (level * third + cross * gap + slope) + determinant * volume
-        rate, leak = 1 / shrink, determinant * spread
+        noise_det = diffusion * diffusion * third / 4
+        shrink = 1 + diffusion * (level * third + cross * gap + slope) + determinant * noise_det
+        rate, leak = 1 / shrink, determinant * diffusion
         value, rise = self.scaled_state()
         moved = Information(
             rate * (level + leak),
             rate * (cross + gap * level + leak * half),
             rate * (slope + gap * (2 * cross + gap * level) + leak * third),
             rate * determinant,
-            rate * (level_pull + spread * (value + half * rise)),
-            rate * (slope_pull - gap * level_pull - spread * (half * value + third / 2 * rise)),
+            rate * (level_pull + diffusion * (value + half * rise)),
+            rate * (slope_pull - gap * level_pull - diffusion * (half * value + third / 2 * rise)),
         )
-        fall = spread * (third * level_pull**2 + slope_pull * (slope_pull - gap * level_pull))
-        return moved, shrink, rate * (fall + volume * (level_pull * value + slope_pull * rise))
+        fall = diffusion * (third * level_pull**2 + slope_pull * (slope_pull - gap * level_pull))
+        return moved, shrink, rate * (fall + noise_det * (level_pull * value + slope_pull * rise))
 
 
 def evidence(steps: Steps, noise: Array) -> Evidence:
-    """From one pass that stores nothing."""
+    """Compute the misfit and the log determinant, in one forward pass that stores nothing."""
     if len(steps.gap) > _MOST_STEPS():
         (last, constant, log_shrink), _ = _across_blocks(_in_blocks(steps), noise)
     else:
@@ -104,16 +121,16 @@ def evidence(steps: Steps, noise: Array) -> Evidence:
             information, constant, product, rescalings = state
             information, shrink, fall = information.advanced(point.gap, noise)
             # A running product spares a logarithm at every point.
-            large = product > _RESCALE
-            product = product * jnp.where(large, 1 / _RESCALE, 1) * shrink
+            large = product > _RESCALE_ABOVE
+            product = product * jnp.where(large, 1 / _RESCALE_ABOVE, 1) * shrink
             constant += point.weight * point.y**2 - fall
             information = information.observed(point.weight, point.y)
             return (information, constant, product, rescalings + large), None
 
-        zeros = _lanes(steps, noise)
+        zeros = _zeros_per_series(steps, noise)
         start = (Information(*[zeros] * 6), zeros, zeros + 1, zeros)
         (last, constant, product, rescalings), _ = _scan(step, start, steps)
-        log_shrink = jnp.log(product) + rescalings * math.log(_RESCALE)
+        log_shrink = jnp.log(product) + rescalings * math.log(_RESCALE_ABOVE)
     value, rise = last.scaled_state()
     explained = divide_or_zero(last.level_pull * value + last.slope_pull * rise, last.determinant)
     log_last = jnp.log(jnp.where(last.determinant > 0, last.determinant, 1))
@@ -121,7 +138,7 @@ def evidence(steps: Steps, noise: Array) -> Evidence:
 
 
 def from_both_sides(steps: Steps, noise: Array) -> tuple[Information, Information]:
-    """At each point, the information of the points before it, and of those after it."""
+    """Return, at each point, the information of the points before it and of those after it."""
     backwards = steps._replace(gap=pad_axis(steps.gap, -1, 1))
     both = Steps(*(jnp.stack([a, b[::-1]], axis=1) for a, b in zip(steps, backwards, strict=True)))
     sides = _from_one_side(both, noise[None])
@@ -138,81 +155,87 @@ def _from_one_side(steps: Steps, noise: Array) -> Information:
 
     count = len(steps.gap)
     if count <= _MOST_STEPS():
-        return sweep(Information(*[_lanes(steps, noise)] * 6), steps, noise)
+        return sweep(Information(*[_zeros_per_series(steps, noise)] * 6), steps, noise)
     blocks = _in_blocks(steps)
     swept = sweep(_across_blocks(blocks, noise)[1], blocks, noise[None])
     return Information(*(a.swapaxes(0, 1).reshape(-1, *a.shape[2:])[:count] for a in swept))
 
 
-def _scan(step: Callable[[Any, Any], Any], start: Any, items: Any) -> Any:
-    """In a gradient, repeating a step costs less than storing what it computed."""
+def _scan(step: Callable[..., tuple[T, PyTree]], start: T, items: PyTree) -> tuple[T, PyTree]:
+    """Scan with checkpoints: in a gradient, repeating a step costs less than storing it."""
     return lax.scan(jax.checkpoint(step, prevent_cse=False), start, items)
 
 
-def _lanes(steps: Steps, noise: Array) -> Array:
+def _zeros_per_series(steps: Steps, noise: Array) -> Array:
     return jnp.zeros(jnp.broadcast_shapes(noise.shape, *(a.shape[1:] for a in steps)), noise.dtype)
 
 
 def _in_blocks(steps: Steps) -> Steps:
-    """`(length, blocks, ...)`, padded with steps that change nothing."""
+    """Reshape the points to `(length, blocks, ...)`, padded with steps that change nothing."""
     length = math.isqrt(len(steps.gap))
     padded = (pad_axis(a, 0, -len(a) % length) for a in steps)
     return Steps(*(a.reshape(-1, length, *a.shape[1:]).swapaxes(0, 1) for a in padded))
 
 
 class _Block(NamedTuple):
-    """A stretch of points, given the state s that precedes it. Matrices lead each array."""
+    """A block of points, conditioned on the state s before it. Matrix axes come first."""
 
-    motion: Array
-    """`(2, 3)`: the mean of its last state, as a function of `(s, 1)`."""
+    transition: Array
+    """The mean of the block's last state, as a `(2, 3)` matrix that multiplies `(s, 1)`."""
     variance: tuple[Array, Array, Array]
-    """That state's variance of f, covariance, and variance of f'."""
+    """That state's variance of f, covariance of f and f', and variance of f'."""
     determinant: Array
     cost: Array
-    """`(3, 3)`: what its points cost, as a quadratic form in `(s, 1)`."""
+    """The misfit of the block's points, as a `(3, 3)` quadratic form in `(s, 1)`."""
     log_shrink: Array
 
 
 def _summarise(blocks: Steps, noise: Array) -> _Block:
-    """Kalman's filter in its covariance form, which a known start allows."""
+    """Filter every block at once. Given s, the start is known, so the covariance form serves."""
 
     def step(block: _Block, point: Steps) -> tuple[_Block, None]:
         (gap, weight, y), (level, cross, slope) = point, block.variance
-        spread, third = noise * gap, gap * gap / 3
-        determinant = block.determinant + spread * (
-            level + gap * cross + third * (slope + spread / 4)
+        diffusion, third = noise * gap, gap * gap / 3
+        determinant = block.determinant + diffusion * (
+            level + gap * cross + third * (slope + diffusion / 4)
         )
-        level += gap * (2 * cross + gap * slope) + spread * third
-        cross += gap * (slope + spread / 2)
+        level += gap * (2 * cross + gap * slope) + diffusion * third
+        cross += gap * (slope + diffusion / 2)
         shrink = 1 + weight * level
         variance = (
             level / shrink,
             cross / shrink,
-            (slope + spread + weight * determinant) / shrink,
+            (slope + diffusion + weight * determinant) / shrink,
         )
 
         target = pad_axis(y[None], 2, 0)
-        miss = block.motion[0] + gap[None] * block.motion[1] - target
-        motion = [
-            target + miss / shrink[None],
-            block.motion[1] - (weight * variance[1])[None] * miss,
+        innovation = block.transition[0] + gap[None] * block.transition[1] - target
+        transition = [
+            target + innovation / shrink[None],
+            block.transition[1] - (weight * variance[1])[None] * innovation,
         ]
-        cost = block.cost + (weight / shrink)[None, None] * miss[:, None] * miss[None]
+        cost = block.cost + (weight / shrink)[None, None] * innovation[:, None] * innovation[None]
         log_shrink = block.log_shrink + jnp.log(shrink)
-        return _Block(jnp.stack(motion), variance, determinant / shrink, cost, log_shrink), None
+        return _Block(jnp.stack(transition), variance, determinant / shrink, cost, log_shrink), None
 
-    zeros = _lanes(blocks, noise)
-    motion = jnp.eye(2, 3).reshape(2, 3, *[1] * zeros.ndim) + zeros[None, None]
-    start = _Block(motion, (zeros,) * 3, zeros, jnp.zeros((3, 3, *zeros.shape)), zeros)
+    zeros = _zeros_per_series(blocks, noise)
+    transition = jnp.eye(2, 3).reshape(2, 3, *[1] * zeros.ndim) + zeros[None, None]
+    start = _Block(transition, (zeros,) * 3, zeros, jnp.zeros((3, 3, *zeros.shape)), zeros)
     return _scan(step, start, blocks)[0]
 
 
-def _across_blocks(blocks: Steps, noise: Array) -> tuple[Any, Information]:
-    """The filter's last information, constant and log shrinkage; and what enters each block."""
+def _across_blocks(
+    blocks: Steps, noise: Array
+) -> tuple[tuple[Information, Array, Array], Information]:
+    """Run the filter from block to block.
+
+    Returns:
+        The last information, constant and log shrinkage; and the information entering each block.
+    """
 
     def step(state: tuple, block: _Block) -> tuple[tuple, Information]:
         entering, constant, log_shrink = state
-        leaving, shrink, rise = _through(entering, block)
+        leaving, shrink, rise = _advance_over_block(entering, block)
         return (leaving, constant + rise, log_shrink + block.log_shrink + jnp.log(shrink)), entering
 
     summary = _summarise(blocks, noise[None])
@@ -221,17 +244,21 @@ def _across_blocks(blocks: Steps, noise: Array) -> tuple[Any, Information]:
     return _scan(step, (Information(*[zeros] * 6), zeros, zeros), summary)
 
 
-def _through(entering: Information, block: _Block) -> tuple[Information, Array, Array]:
-    """`Information.advanced` for a whole block. Adjugates stand in for inverses, since the
-    information may be singular, and a long block forgets its start."""
+def _advance_over_block(entering: Information, block: _Block) -> tuple[Information, Array, Array]:
+    """Advance over a block; return the information, its shrink factor and the constant's rise.
+
+    Adjugates stand in for inverses, since the information may be singular, and so is the transition
+    of a block long enough to forget its start.
+    """
     cost, (level, cross, slope) = block.cost, block.variance
     own = jnp.maximum(cost[0, 0] * cost[1, 1] - cost[0, 1] ** 2, 0)
     start = entering.joined(
         Information(cost[0, 0], cost[0, 1], cost[1, 1], own, -cost[0, 2], cost[1, 2])
     )
     pull, state = jnp.stack(start[4:]), jnp.stack(start.scaled_state())
-    motion, offset = block.motion[:, :2], block.motion[:, 2]
-    back = _matrix(motion[1, 1], -motion[0, 1], -motion[1, 0], motion[0, 0]).swapaxes(0, 1)
+    # The block's last state has the mean `A s + offset`.
+    A, offset = block.transition[:, :2], block.transition[:, 2]
+    back = _matrix(A[1, 1], -A[0, 1], -A[1, 0], A[0, 0]).swapaxes(0, 1)
     variance, adjugate = _matrix(level, cross, cross, slope), _matrix(slope, -cross, -cross, level)
     retained = jnp.exp(-block.log_shrink)
 
@@ -241,7 +268,7 @@ def _through(entering: Information, block: _Block) -> tuple[Information, Array, 
     shrink += add_rows(add_rows(carried * variance))
     matrix = (carried + start.determinant[None, None] * adjugate) / shrink[None, None]
     pulled = _apply(back, pull)
-    inherited = (retained[None] * pulled + _apply(adjugate, _apply(motion, state))) / shrink[None]
+    inherited = (retained[None] * pulled + _apply(adjugate, _apply(A, state))) / shrink[None]
     leaving_pull = inherited + _apply(matrix, offset)
     fall = block.determinant * add_rows(pull * state) + add_rows(pulled * _apply(variance, pulled))
     rise = cost[2, 2] + add_rows(offset * (leaving_pull + inherited)) - fall / shrink

@@ -1,7 +1,11 @@
 """The evidence of many series on one grid, from one eigendecomposition.
 
-In the eigenvectors of the hat matrix, the misfit at any lam is a weighted sum of squares.
-So two matrix products tabulate it for every series, and the search interpolates the table.
+Let z be the coordinates of y in the eigenvectors of the hat matrix, and h the strength at which
+each is shrunk by half. At a strength s, the misfit is `sum(z**2 / (1 + h / s))` and the log
+determinant is `sum(log(1 + h / s))`. So two matrix products tabulate the evidence for every series,
+and the search for lam interpolates the table.
+
+This is the basis of Demmler and Reinsch (1975), Oscillation matrices with spline smoothing.
 """
 
 import math
@@ -13,7 +17,8 @@ from jax import Array, lax
 from jaxsplines._backend.arithmetic import einsum, lookup
 from jaxsplines._solve.criteria import Evidence
 
-# The evidence has no pole within pi of a real log(lam), so these interpolate it to 1e-9.
+# The evidence has no pole within pi of a real log(lam), so a polynomial through 12 nodes
+# that are 0.25 apart interpolates it to 1e-9.
 _STEP, _STENCIL, _NODES = 0.25, 12, 208
 _HEADROOM = _STEP * _STENCIL / 2
 # The width in log(lam) that a table can serve, with room for a search to overshoot.
@@ -25,11 +30,12 @@ class Table(NamedTuple):
 
     top: Array
     misfit: Array
-    """`(series, nodes)`."""
+    """The misfit of each series, `(series, nodes)`."""
     log_determinant: Array
-    """`(1, nodes)`."""
+    """The log determinant, `(1, nodes)`, which does not depend on y."""
 
     def evidence(self, strength: Array) -> Evidence:
+        """Interpolate the table at one strength for each series."""
         position = (self.top - jnp.log(strength)) / _STEP
         first = jnp.clip(position.astype(jnp.int32) - (_STENCIL // 2 - 1), 0, _NODES - _STENCIL)
 
@@ -48,25 +54,27 @@ class Table(NamedTuple):
 
 
 class Spectrum(NamedTuple):
-    """The penalised directions of a smoother. The first axis has length 1 when it is used."""
+    """The eigenvectors that a smoother penalises. `tabulate` needs `grids` to be 1."""
 
     projection: Array
-    """`(grids, n, directions)`: from y to orthonormal coordinates."""
+    """The `(grids, n, directions)` matrix that maps y to its orthonormal coordinates."""
     halving: Array
-    """`(grids, directions)`: the strength at which each is shrunk by half."""
+    """The strength at which each direction is shrunk by half, `(grids, directions)`."""
 
     @classmethod
     def of(cls, hat: Array, root_weights: Array, strength: Array, nullity: int) -> "Spectrum":
-        """From the symmetric `(grids, n, n)` hat matrix at a strength.
+        """Decompose the symmetric `(grids, n, n)` hat matrix at some strength.
 
         It resolves strengths up to 16 digits away from that one, on either side.
         """
-        kept, vectors = lax.map(jnp.linalg.eigh, hat)
-        kept, vectors = jnp.maximum(kept[:, :-nullity], 0), vectors[..., :-nullity]
-        return cls(root_weights[..., None] * vectors, strength[:, None] * kept / (1 - kept))
+        eigenvalues, vectors = lax.map(jnp.linalg.eigh, hat)
+        eigenvalues, vectors = jnp.maximum(eigenvalues[:, :-nullity], 0), vectors[..., :-nullity]
+        projection = root_weights[..., None] * vectors
+        halving = strength[:, None] * eigenvalues / (1 - eigenvalues)
+        return cls(projection, halving)
 
     def tabulate(self, y: Array, upper: Array) -> Table:
-        """For `(series, n)` y, and log strengths within `REACH` below `upper`."""
+        """Tabulate the evidence of `(series, n)` y, for log strengths to `REACH` below `upper`."""
         top = upper + _HEADROOM
         odds = self.halving.T * jnp.exp(_STEP * jnp.arange(_NODES) - top)[None]
         squares = einsum("sn,nk->sk", y, self.projection[0]) ** 2

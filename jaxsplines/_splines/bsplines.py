@@ -1,9 +1,8 @@
-"""The bases whose functions are B-splines."""
+"""The bases whose functions are B-splines, as in de Boor (1978), A Practical Guide to Splines."""
 
-from typing import Any
-
+from jaxsplines._bspline.placement import KnotPlacement
 from jaxsplines._bspline.space import Space
-from jaxsplines._data.arrays import whole_number
+from jaxsplines._data.arrays import ArrayInput, whole_number
 from jaxsplines._data.pytrees import pytree, static
 from jaxsplines._splines.basis import Basis
 
@@ -31,12 +30,12 @@ class BSplineBasis(Basis):
 
     def __init__(
         self,
-        knots: Any,
+        knots: int | ArrayInput,
         degree: int = 3,
         *,
         continuity: int | None = None,
-        domain: Any = None,
-        placement: str = "quantile",
+        domain: ArrayInput | None = None,
+        placement: KnotPlacement = "quantile",
     ) -> None:
         super().__init__(knots, degree, domain, placement)
         smoothest = self.degree - 1
@@ -67,7 +66,12 @@ class PeriodicBasis(Basis):
     """
 
     def __init__(
-        self, knots: Any, degree: int = 3, *, domain: Any, placement: str = "uniform"
+        self,
+        knots: int | ArrayInput,
+        degree: int = 3,
+        *,
+        domain: ArrayInput,
+        placement: KnotPlacement = "uniform",
     ) -> None:
         if domain is None:
             raise ValueError(

@@ -1,24 +1,25 @@
 """Convert and check the `knots` and `domain` arguments of a basis."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 
 from jaxsplines._data.arrays import (
     AnyArray,
+    ArrayInput,
+    array_module,
     as_array,
     batch_shape,
     float_dtype,
     is_traced,
     whole_number,
-    with_rank,
 )
 from jaxsplines._data.axis import Axis
 
 
-def convert_positions(knots: Any, domain: Any) -> tuple[int, Any, Any, Axis | None]:
-    """The count of knots, the knots and the domain as offsets, and their axis.
+def convert_positions(
+    knots: ArrayInput, domain: ArrayInput | None
+) -> tuple[int, AnyArray, AnyArray, Axis | None]:
+    """Return the count of knots, the knots and the domain as offsets, and their axis.
 
     Each of the last three is None if the arguments do not determine it. Concrete offsets
     stay NumPy float64, so a basis serves either precision.
@@ -31,18 +32,14 @@ def convert_positions(knots: Any, domain: Any) -> tuple[int, Any, Any, Axis | No
     if len({a.dtype.kind == "M" for a in concrete}) > 1:
         raise TypeError("Give knots and domain both as dates, or both as numbers.")
     if not concrete and ends is None:
-        return (
-            count,
-            None if positions is None else jnp.sort(positions.astype(float_dtype(positions))),
-            None,
-            None,
-        )
+        if positions is not None:
+            positions = jnp.sort(positions.astype(float_dtype(positions)))
+        return count, positions, None, None
 
-    axis = Axis.near(concrete[0]) if concrete else Axis.zero()
-    axis = Axis(with_rank(axis.origin, rank), axis.dates)
-    positions, ends = (_offsets(axis, a) for a in (positions, ends))
-    if isinstance(ends, np.ndarray) and not (np.isfinite(ends).all() and (np.diff(ends) > 0).all()):
-        raise ValueError(f"domain must be finite, with lower < upper; got {domain}.")
+    axis = (Axis.near(concrete[0]) if concrete else Axis.zero()).with_rank(rank)
+    positions, ends = (None if a is None else stored_offsets(axis, a) for a in (positions, ends))
+    if isinstance(ends, np.ndarray):
+        check_domain(ends, domain)
     if isinstance(positions, np.ndarray):
         if not np.isfinite(positions).all():
             raise ValueError("knots must be finite, but some are NaN or infinite.")
@@ -55,7 +52,7 @@ def convert_positions(knots: Any, domain: Any) -> tuple[int, Any, Any, Axis | No
 
 
 def checked_knots(knots: np.ndarray, domain: np.ndarray, axis: Axis) -> np.ndarray:
-    """Sorted knots without those on the ends of one domain; a knot outside is an error."""
+    """Drop the sorted knots that lie on an end of one domain, and raise if any lies outside it."""
     # Knots typed as the ends of x must not fall outside by the rounding of either.
     slack = np.finfo(domain.dtype).eps * np.abs(domain + axis.origin[..., :1]).max()
     lower, upper = domain.ravel()
@@ -71,19 +68,24 @@ def checked_knots(knots: np.ndarray, domain: np.ndarray, axis: Axis) -> np.ndarr
     return knots[..., ~on_ends.all(axis=tuple(range(knots.ndim - 1)))]
 
 
-def _offsets(axis: Axis, positions: AnyArray | None) -> Any:
-    if positions is None:
-        return None
+def check_domain(ends: np.ndarray, given: ArrayInput | None) -> None:
+    """Raise unless the `(..., 2)` ends, converted from the `given` domain, enclose an interval."""
+    if not (np.isfinite(ends).all() and (np.diff(ends) > 0).all()):
+        raise ValueError(f"domain must be finite, with lower < upper; got {given}.")
+
+
+def stored_offsets(axis: Axis, positions: AnyArray) -> AnyArray:
+    """Measure positions for a basis or spline to keep: as a NumPy float64 copy, unless traced."""
     if is_traced(positions):
         return axis.offsets(positions, float_dtype(positions))
-    return axis.offsets(positions, np.float64).copy()
+    return axis.offsets(np.asarray(positions), np.float64).copy()
 
 
 def _concrete_on_host(array: AnyArray) -> AnyArray:
     return array if is_traced(array) else np.asarray(array)
 
 
-def _as_knots(knots: Any) -> int | AnyArray:
+def _as_knots(knots: ArrayInput) -> int | AnyArray:
     array = as_array(knots, "knots", dates=True)
     if array.ndim:
         return _concrete_on_host(array)
@@ -92,15 +94,16 @@ def _as_knots(knots: Any) -> int | AnyArray:
             f"knots is a count or a list of positions, but got the scalar {knots}. "
             "For one knot at that position, put it in a list."
         )
-    return whole_number(knots, "The count of knots")
+    return whole_number(array, "The count of knots")
 
 
-def as_domain(domain: Any) -> AnyArray | None:
+def as_domain(domain: ArrayInput | None) -> AnyArray | None:
+    """Convert `(lower, upper)` or an array to a `(..., 2)` array, on the host unless traced."""
     if domain is None:
         return None
     if isinstance(domain, tuple) and len(domain) == 2:
         ends = [_concrete_on_host(as_array(end, "domain", dates=True)) for end in domain]
-        module: Any = jnp if is_traced(*ends) else np
+        module = array_module(*ends)
         return module.stack(module.broadcast_arrays(*ends), axis=-1)
     array = as_array(domain, "domain", dates=True)
     if array.shape[-1:] != (2,):

@@ -1,18 +1,23 @@
 """Knots as a function of free parameters, so that no update can put them out of order."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import pad_axis
-from jaxsplines._data.arrays import as_array, batch_shape, float_dtype, is_traced, with_rank
-from jaxsplines._splines.knots import as_domain
+from jaxsplines._data.arrays import (
+    AnyArray,
+    ArrayInput,
+    as_array,
+    batch_shape,
+    float_dtype,
+    is_traced,
+    with_rank,
+)
+from jaxsplines._splines.knots import as_domain, check_domain
 
 
-def ordered_knots(params: Any, domain: Any = (0.0, 1.0)) -> Array:
+def ordered_knots(params: ArrayInput, domain: ArrayInput = (0.0, 1.0)) -> Array:
     """Sorted knots within the domain, from any `(..., K)` real parameters.
 
     The K + 1 spans are the shares `softmax([0, *params])` of the domain, so zeros give uniform
@@ -26,12 +31,11 @@ def ordered_knots(params: Any, domain: Any = (0.0, 1.0)) -> Array:
         >>> ordered_knots([0.0, 0.0, 0.0], (0, 8)).tolist()
         [2.0, 4.0, 6.0]
     """
-    params, lower, upper = _with_ends(params, "params", domain)
-    dtype = float_dtype(params)
-    return _ordered(*(jnp.asarray(a, dtype) for a in (params, lower, upper)))
+    arrays = _with_ends(params, "params", domain)
+    return _ordered(*(jnp.asarray(array, float_dtype(arrays[0])) for array in arrays))
 
 
-def unconstrained_knots(knots: Any, domain: Any = (0.0, 1.0)) -> Array:
+def unconstrained_knots(knots: ArrayInput, domain: ArrayInput = (0.0, 1.0)) -> Array:
     """The inverse of `ordered_knots`: the parameters of `(..., K)` knots.
 
     Coincident knots, and knots on an end, get finite parameters that part them by a rounding.
@@ -40,19 +44,20 @@ def unconstrained_knots(knots: Any, domain: Any = (0.0, 1.0)) -> Array:
         >>> unconstrained_knots([2, 4, 6], (0, 8)).tolist()
         [0.0, 0.0, 0.0]
     """
-    knots, lower, upper = _with_ends(knots, "knots", domain)
-    if not is_traced(knots, lower, upper) and ((knots < lower) | (knots > upper)).any():
+    positions, lower, upper = _with_ends(knots, "knots", domain)
+    if not is_traced(positions, lower, upper) and ((positions < lower) | (positions > upper)).any():
         raise ValueError(f"knots must lie within the domain {domain}; pass the right one.")
-    return _unconstrained(jnp.asarray((knots - lower) / (upper - lower), float_dtype(knots)))
+    shares = (positions - lower) / (upper - lower)
+    return _unconstrained(jnp.asarray(shares, float_dtype(positions)))
 
 
-def _with_ends(values: Any, name: str, domain: Any) -> tuple[Any, Any, Any]:
-    """The values and the two ends of the domain, with as many axes."""
-    values, ends = as_array(values, name), as_domain(domain)
+def _with_ends(given: ArrayInput, name: str, domain: ArrayInput) -> tuple[AnyArray, ...]:
+    """Return the `(..., K)` values and the domain's two `(..., 1)` ends, all of one rank."""
+    values, ends = as_array(given, name), as_domain(domain)
     if values.ndim == 0 or ends is None or ends.dtype.kind == "M":
         raise ValueError(f"{name} must have shape (..., K), and domain must be two numbers.")
-    if not is_traced(ends) and not (np.isfinite(ends).all() and (np.diff(ends) > 0).all()):
-        raise ValueError(f"domain must be finite, with lower < upper; got {domain}.")
+    if not is_traced(ends):
+        check_domain(ends, domain)
     rank = len(batch_shape(**{name: values, "domain": ends}))
     ends = with_rank(ends, rank)
     return with_rank(values, rank), ends[..., :1], ends[..., 1:]
@@ -63,8 +68,8 @@ def _ordered(params: Array, lower: Array, upper: Array) -> Array:
     shares = jax.nn.softmax(pad_axis(params, 1, 0, axis=-1))
     knots = lower + (upper - lower) * jnp.cumsum(shares, axis=-1)[..., :-1]
     # Rounding in a parallel sum could otherwise break the order.
-    repaired = jnp.minimum(jax.lax.cummax(jax.lax.stop_gradient(knots), knots.ndim - 1), upper)
-    return jax.lax.stop_gradient(repaired) + (knots - jax.lax.stop_gradient(knots))
+    repaired = jnp.minimum(lax.cummax(lax.stop_gradient(knots), knots.ndim - 1), upper)
+    return lax.stop_gradient(repaired) + (knots - lax.stop_gradient(knots))
 
 
 @jax.jit

@@ -1,16 +1,21 @@
 """Prepare the points at which a batch of splines or bases is evaluated."""
 
-from typing import Any
-
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxsplines._data.arrays import AnyArray, as_array, float_dtype, is_traced, with_rank
+from jaxsplines._data.arrays import (
+    AnyArray,
+    ArrayInput,
+    as_array,
+    float_dtype,
+    is_traced,
+    with_rank,
+)
 from jaxsplines._data.axis import Axis
 
 
 def as_query(
-    x: Any, batch: tuple[int, ...], like: Any, name: str = "x"
+    x: ArrayInput, batch: tuple[int, ...], like: AnyArray | None, name: str = "x"
 ) -> tuple[AnyArray, np.dtype, bool]:
     """Convert `x` for a batch whose values have the dtype of `like`, if that is not None.
 
@@ -29,9 +34,14 @@ def as_query(
     return with_rank(points, 0), dtype, points.ndim == 0
 
 
-def measure(points: AnyArray, axis: Axis, dtype: DTypeLike, cycle: AnyArray | None = None) -> Any:
-    """Points as offsets on `axis`. Given a periodic `(..., 2)` domain, they are wrapped
-    into it on the host, since after many periods float32 would have lost their phase."""
+def measure(
+    points: AnyArray, axis: Axis, dtype: DTypeLike, cycle: AnyArray | None = None
+) -> AnyArray:
+    """Convert points to offsets on `axis`.
+
+    `cycle` is the `(..., 2)` domain of a periodic spline. Points are wrapped into it on the host,
+    since after many periods float32 would have lost their phase.
+    """
     if cycle is None or not isinstance(points, np.ndarray) or is_traced(cycle, axis.origin):
         return axis.offsets(points, dtype)
     offsets = axis.offsets(points, np.float64)

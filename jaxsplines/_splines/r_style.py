@@ -1,14 +1,16 @@
-"""R's spellings of the B-spline and natural bases."""
+"""The B-spline and natural bases, with the arguments of `bs` and `ns` in R's splines package."""
 
-from typing import Any
-
-from jaxsplines._data.arrays import as_array, whole_number, with_rank
+from jaxsplines._data.arrays import AnyArray, ArrayInput, as_array, whole_number, with_rank
 from jaxsplines._splines.bsplines import BSplineBasis
 from jaxsplines._splines.natural import NaturalBasis
 
 
 def bs(
-    *, df: int | None = None, knots: Any = None, degree: int = 3, domain: Any = None
+    *,
+    df: int | None = None,
+    knots: ArrayInput | None = None,
+    degree: int = 3,
+    domain: ArrayInput | None = None,
 ) -> BSplineBasis:
     """R's `bs`: B-splines with `df - degree` knots at quantiles, or with given `knots`.
 
@@ -22,7 +24,9 @@ def bs(
     return BSplineBasis(_knots(df, knots, whole_number(degree, "degree")), degree, domain=domain)
 
 
-def ns(*, df: int | None = None, knots: Any = None, domain: Any = None) -> NaturalBasis:
+def ns(
+    *, df: int | None = None, knots: ArrayInput | None = None, domain: ArrayInput | None = None
+) -> NaturalBasis:
     """R's `ns`: natural cubic splines with `df - 1` knots at quantiles, or with given `knots`.
 
     The arguments mean what they do in `bs`.
@@ -34,7 +38,8 @@ def ns(*, df: int | None = None, knots: Any = None, domain: Any = None) -> Natur
     return NaturalBasis(_knots(df, knots, 1), domain=domain)
 
 
-def _knots(df: int | None, knots: Any, df_without_knots: int) -> Any:
+def _knots(df: int | None, knots: ArrayInput | None, df_without_knots: int) -> int | AnyArray:
+    """Translate R's `df` and `knots` into a count of knots or an array of positions."""
     if knots is None:
         return 0 if df is None else whole_number(df, "df", df_without_knots) - df_without_knots
     if df is not None:

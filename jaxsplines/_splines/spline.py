@@ -1,9 +1,13 @@
-"""A spline, or a batch of them, as a small immutable value."""
+"""A spline, or a batch of them, as a small immutable value.
+
+The representation, and the rules for derivatives and integrals, are those of de Boor (1978), A
+Practical Guide to Splines.
+"""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +24,7 @@ from jaxsplines._bspline.roots import find_roots
 from jaxsplines._bspline.tails import Tails
 from jaxsplines._data.arrays import (
     AnyArray,
+    ArrayInput,
     as_array,
     batch_shape,
     float_dtype,
@@ -37,8 +42,13 @@ from jaxsplines._data.pytrees import (
     static,
     without_shared_axes,
 )
+from jaxsplines._splines.knots import stored_offsets
 from jaxsplines._splines.query import as_query, measure
 
+if TYPE_CHECKING:
+    from scipy.interpolate import BSpline
+
+Extrapolation: TypeAlias = Literal["polynomial", "linear", "constant", "periodic", "nan"]
 MAX_DEGREE = 15
 TAILS = {
     "polynomial": Tails("polynomial"),
@@ -52,7 +62,7 @@ TAILS = {
 class Pieces(NamedTuple):
     """A spline span by span: `sum(coefficients[..., s, k] * (x - breakpoints[..., s])**k)`."""
 
-    breakpoints: Any
+    breakpoints: AnyArray
     """`(..., spans + 1)`. A repeated knot gives a span of no width, whose row is zero."""
     coefficients: Array
     """`(..., spans, degree + 1)`, lowest power first."""
@@ -85,30 +95,28 @@ class Spline:
 
     def __init__(
         self,
-        knot_vector: Any,
-        coefficients: Any,
+        knot_vector: ArrayInput,
+        coefficients: ArrayInput,
         degree: int = 3,
         *,
-        extrapolate: str = "polynomial",
+        extrapolate: Extrapolation = "polynomial",
     ) -> None:
         degree = whole_number(degree, "degree", 0, MAX_DEGREE)
-        tails = TAILS[one_of(extrapolate, "extrapolate", tuple(TAILS))]
+        tails = TAILS[one_of(extrapolate, "extrapolate", get_args(Extrapolation))]
         positions = as_array(knot_vector, "knot_vector", dates=True)
-        coefficients = as_array(coefficients, "coefficients")
-        _check_lengths(positions, coefficients, degree)
-        batch = batch_shape(knot_vector=positions, coefficients=coefficients)
+        values = as_array(coefficients, "coefficients")
+        _check_lengths(positions, values, degree)
+        batch = batch_shape(knot_vector=positions, coefficients=values)
         positions = with_rank(positions, len(batch))
         axis = Axis.near(positions)
-        if is_traced(positions):
-            offsets = axis.offsets(positions, float_dtype(positions))
-        else:
-            offsets = axis.offsets(np.asarray(positions), np.float64).copy()
+        offsets = stored_offsets(axis, positions)
+        if not is_traced(offsets):
             _check_order(offsets, degree)
-        coefficients = jnp.array(coefficients, float_dtype(coefficients))
+        values = jnp.array(values, float_dtype(values))
         vars(self).update(
-            coefficients=jnp.broadcast_to(coefficients, (*batch, coefficients.shape[-1])),
+            coefficients=jnp.broadcast_to(values, (*batch, values.shape[-1])),
             knot_offsets=offsets,
-            axis=Axis(with_rank(axis.origin, len(batch)), axis.dates),
+            axis=axis.with_rank(len(batch)),
             degree=degree,
             tails=tails,
         )
@@ -119,12 +127,12 @@ class Spline:
         return self.coefficients.shape[:-1]
 
     @property
-    def knot_vector(self) -> Any:
+    def knot_vector(self) -> AnyArray:
         """The padded knots, in the caller's units."""
         return self._restore(self.knot_offsets)
 
     @property
-    def domain(self) -> Any:
+    def domain(self) -> AnyArray:
         """The ends of the domain, `(..., 2)`, in the caller's units."""
         return self._restore(domain_of(self.knot_offsets, self.degree))
 
@@ -138,20 +146,20 @@ class Spline:
             return "periodic with drift"
         return "zero" if self.tails.order < 0 else f"degree {self.tails.order}"
 
-    def __call__(self, x: Any, derivative: int = 0) -> Array:
+    def __call__(self, x: ArrayInput, derivative: int = 0) -> Array:
         """The value or a derivative at `(m,)` or `(..., m)` points, as `(..., m)`.
 
         At a knot this is the limit from the right, except at the end of the domain.
         """
         points, dtype, scalar = as_query(x, self.batch_shape, self.coefficients)
-        cycle = None
-        if self.tails == TAILS["periodic"]:
-            cycle = domain_of(self.knot_offsets, self.degree)
-        offsets = measure(points, self.axis, dtype, cycle)
+        periodic = self.tails == TAILS["periodic"]
+        period = domain_of(self.knot_offsets, self.degree) if periodic else None
+        offsets = measure(points, self.axis, dtype, period)
         return self.at_offsets(offsets, whole_number(derivative, "derivative"), scalar)
 
     @functools.partial(jax.jit, static_argnums=(2, 3))
     def at_offsets(self, offsets: Array, derivative: int = 0, scalar: bool = False) -> Array:
+        """Evaluate at `(..., m)` offsets on `axis`. With `scalar`, the last axis is dropped."""
         rank = max(offsets.ndim - 1, len(self.batch_shape))
         knot_vector, coefficients, offsets = (
             with_rank(array.astype(offsets.dtype), rank)
@@ -175,6 +183,7 @@ class Spline:
 
     @functools.partial(jax.jit, static_argnums=1)
     def _calculus(self, times: int) -> "Spline":
+        """Integrate `times` times, or differentiate if that is negative."""
         spline = self
         for _ in range(abs(times)):
             operation = calculus.antidifferentiate if times > 0 else differentiate
@@ -190,14 +199,14 @@ class Spline:
     def _transformed(
         self, operation: Callable[..., tuple[Array, Array]], *args: Array
     ) -> tuple[Array, Array]:
-        """Apply an operation of `calculus`, keeping failed series NaN and harmless."""
+        """Apply an operation of `calculus`. Failed series stay NaN, but keep gradients finite."""
         given = self.knot_offsets.astype(self.coefficients.dtype)
         knot_vector, coefficients, missing = without_nan(given, self.coefficients)
         knot_vector, coefficients = operation(knot_vector, coefficients, self.degree, *args)
         no_knots = jnp.isnan(given).any(axis=-1, keepdims=True)
         return jnp.where(no_knots, jnp.nan, knot_vector), jnp.where(missing, jnp.nan, coefficients)
 
-    def integrate(self, a: Any, b: Any) -> Array:
+    def integrate(self, a: ArrayInput, b: ArrayInput) -> Array:
         """The integral from `a` to `b`, which are scalars or are shaped like points."""
         lower, lower_dtype, lower_scalar = as_query(a, self.batch_shape, self.coefficients, "a")
         upper, upper_dtype, upper_scalar = as_query(b, self.batch_shape, self.coefficients, "b")
@@ -220,7 +229,7 @@ class Spline:
         integrals = map_series(kernel, *arrays, rank=rank, dtype=a.dtype)
         return integrals[..., 0] if scalar else integrals
 
-    def roots(self) -> Any:
+    def roots(self) -> AnyArray:
         """The distinct zeros in the domain, ascending, in the caller's units.
 
         Returns:
@@ -242,7 +251,7 @@ class Spline:
             kernel, knot_vector, coefficients, rank=rank, dtype=dtype, footprint=footprint
         )
 
-    def insert_knot(self, x: Any) -> "Spline":
+    def insert_knot(self, x: ArrayInput) -> "Spline":
         """The same curve with one more knot, a scalar or one per series, in the domain.
 
         A traced knot outside the domain turns its series into NaN.
@@ -291,7 +300,7 @@ class Spline:
         rank, dtype = len(self.batch_shape), self.coefficients.dtype
         return map_series(kernel, self.knot_offsets, self.coefficients, rank=rank, dtype=dtype)
 
-    def to_scipy(self) -> Any:
+    def to_scipy(self) -> "BSpline":
         """A `scipy.interpolate.BSpline` that is the same curve on the domain.
 
         The series must share their knots, and follow the points' axis in SciPy's results.
@@ -307,14 +316,14 @@ class Spline:
             )
         coefficients = np.moveaxis(np.array(self.coefficients, np.float64), -1, 0)
         mode = {"polynomial": True, "periodic": "periodic"}.get(self.extrapolate, False)
-        return BSpline(
-            *_without_empty_ends(rows[0], coefficients, self.degree), self.degree, extrapolate=mode
-        )
+        knot_vector, coefficients = _without_empty_ends(rows[0], coefficients, self.degree)
+        return BSpline(knot_vector, coefficients, self.degree, extrapolate=mode)
 
     @classmethod
-    def from_scipy(cls, spline: Any) -> "Spline":
+    def from_scipy(cls, spline: "BSpline | tuple[ArrayInput, ArrayInput, int]") -> "Spline":
         """Convert a `scipy.interpolate.BSpline`, or a `(t, c, k)` tuple from FITPACK."""
-        knot_vector, coefficients, degree = getattr(spline, "tck", spline)
+        tck: Any = getattr(spline, "tck", spline)
+        knot_vector, coefficients, degree = tck
         # splprep lists one array per coordinate, where BSpline puts such axes last.
         listed = isinstance(coefficients, list)
         coefficients = np.asarray(coefficients) if listed else np.moveaxis(coefficients, 0, -1)
@@ -335,7 +344,7 @@ class Spline:
             f"coefficients of shape {getattr(self.coefficients, 'shape', None)})"
         )
 
-    def _restore(self, offsets: AnyArray) -> Any:
+    def _restore(self, offsets: AnyArray) -> AnyArray:
         axis, offsets = without_shared_axes((self.axis, offsets), self.batch_shape)
         return axis.restore(offsets)
 
@@ -343,7 +352,7 @@ class Spline:
 def spline_on_axis(
     axis: Axis, knot_vector: Array, coefficients: Array, degree: int, tails: Tails
 ) -> Spline:
-    """A spline from parts that are already converted, and have as many batch axes."""
+    """Build a spline, unchecked, from offsets on `axis` and coefficients of the same rank."""
     return assemble(
         Spline,
         coefficients=coefficients,
@@ -360,9 +369,8 @@ def _without_empty_ends(
     """Drop empty spans at the ends of the domain, on which SciPy would evaluate to zero."""
     breaks = knot_vector[degree : len(knot_vector) - degree]
     first, last = (int((breaks == end).sum()) - 1 for end in (breaks[0], breaks[-1]))
-    return knot_vector[first : len(knot_vector) - last], coefficients[
-        first : len(coefficients) - last
-    ]
+    end = -last or None
+    return knot_vector[first:end], coefficients[first:end]
 
 
 def _check_lengths(knot_vector: AnyArray, coefficients: AnyArray, degree: int) -> None:

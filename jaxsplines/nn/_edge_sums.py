@@ -1,16 +1,15 @@
-"""The outputs of a layer that has a spline on each edge from an input to an output.
+"""Compute `y[o] = sum(c[i, j, o] * B[i, j](x[i]))`, over the inputs i and their B-splines j.
 
 All edges that leave one input share its knots, so the B-splines are evaluated once an input.
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._backend.arithmetic import divide_or_zero, einsum, lookup
+from jaxsplines._backend.arithmetic import divide_or_zero, einsum, lookup, lookup_rows
 from jaxsplines._backend.fusion import materialise
 from jaxsplines._bspline.recursion import bezier_extraction, domain_breaks, sliding_windows
 from jaxsplines._bspline.spans import find_span
@@ -20,7 +19,7 @@ _MOST_WASTE = 8
 
 
 def sum_over_edges(knot_vector: Array, coefficients: Array, degree: int, x: Array) -> Array:
-    """`(m, outputs)`: for each output, the sum of its splines of all inputs.
+    """For each output, add up its splines of all inputs. The result is `(m, outputs)`.
 
     Args:
         knot_vector: `(inputs, size + degree + 1)`, or one row for all.
@@ -34,7 +33,7 @@ def sum_over_edges(knot_vector: Array, coefficients: Array, degree: int, x: Arra
 
 
 def _nonzero_bsplines(knot_vector: Array, degree: int, x: Array) -> tuple[Array, list[Array]]:
-    """The first one's index at each x, and the values of all `degree + 1`.
+    """Return the index of the first nonzero B-spline at each x, and all `degree + 1` values.
 
     Points far outnumber spans, so a table of each span's polynomials beats the recursion.
     """
@@ -60,7 +59,7 @@ def _by_matrix_product(coefficients: Array, first: Array, values: list[Array]) -
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _design(size: int, first: Array, values: list[Array]) -> Array:
-    """The `(m, inputs * size)` design matrix, from `(m, inputs)` entries."""
+    """Build the dense `(m, inputs * size)` design matrix from `(m, inputs)` entries."""
     offset = lax.broadcasted_iota(first.dtype, (1, 1, size), 2) - first[..., None]
     design = jnp.zeros_like(offset, values[0].dtype)
     for k, value in enumerate(values):
@@ -69,8 +68,10 @@ def _design(size: int, first: Array, values: list[Array]) -> Array:
 
 
 @_design.defjvp
-def _design_jvp(size: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """A scatter, whose transpose picks the few entries that count instead of summing rows."""
+def _design_jvp(
+    size: int, primals: tuple[Array, list[Array]], tangents: tuple[Array, list[Array]]
+) -> tuple[Array, Array]:
+    """Scatter the tangents, so that the transpose gathers a few entries instead of summing rows."""
     first, design, changes = primals[0], _design(size, *primals), tangents[1]
     starts = first + size * lax.broadcasted_iota(first.dtype, first.shape, 1)
 
@@ -85,12 +86,14 @@ def _design_jvp(size: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def _by_rows(coefficients: Array, first: Array, values: list[Array]) -> Array:
+    """Add up, input by input, only the rows of coefficients that each point touches."""
+
     # Fetching the rows again is cheaper than storing them for the gradient.
     @jax.checkpoint
     def add_input(total: Array, of_input: tuple[Array, Array, list[Array]]) -> tuple[Array, None]:
         rows, first, values = of_input
         for k, value in enumerate(values):
-            chosen = rows.at[first + k].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            chosen = lookup_rows(rows, first + k)
             total += value[:, None] * chosen
         return total, None
 

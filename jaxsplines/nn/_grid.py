@@ -4,7 +4,8 @@ Layers compute in *standard* positions, in which each feature's domain is `(-1, 
 then does not depend on the units of x, and no span is too narrow for a float32 gradient.
 """
 
-from typing import Any
+from types import ModuleType
+from typing import TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +18,7 @@ from jaxsplines._bspline.space import Space
 from jaxsplines._bspline.tails import Tails
 from jaxsplines._data.arrays import (
     AnyArray,
+    ArrayInput,
     as_array,
     float_dtype,
     is_traced,
@@ -29,25 +31,30 @@ from jaxsplines._splines.bsplines import BSplineBasis
 from jaxsplines._splines.ordered_knots import ordered_knots, unconstrained_knots
 from jaxsplines._splines.spline import MAX_DEGREE, Spline, spline_on_axis
 
+NestedFloats: TypeAlias = tuple["float | NestedFloats", ...]
+"""An array as nested tuples, which are hashable and so can be static."""
+
 STANDARD = (-1.0, 1.0)
 
 
 @pytree
 class Grid:
-    """What is not learned is static, because weight decay would move any leaf."""
+    """A layer's knots and domain. What is not learned is static, safe from weight decay."""
 
     params: Array | None
     """The `(*shape, K)` arguments of `ordered_knots`, if the knots are learned."""
-    fixed: tuple[Any, ...] | None = static()
-    """Otherwise, the standard knots."""
-    domain: tuple[Any, ...] = static()
+    fixed: NestedFloats | None = static()
+    """The knots in standard positions, if they are not learned."""
+    domain: NestedFloats = static()
     degree: int = static()
     shape: tuple[int, ...] = static()
     """`(features,)`, or `()` for one curve that takes x of any shape."""
 
     @classmethod
-    def checked(cls, knots: Any, degree: int, domain: Any, shape: tuple[int, ...]) -> "Grid":
-        """A grid with fixed knots, from a layer's arguments."""
+    def checked(
+        cls, knots: int | ArrayInput, degree: int, domain: ArrayInput, shape: tuple[int, ...]
+    ) -> "Grid":
+        """Check a layer's arguments, and build a grid with fixed knots from them."""
         degree = whole_number(degree, "degree", 1, MAX_DEGREE)
         basis = BSplineBasis(knots, degree, domain=domain, placement="uniform")
         positions, ends = basis.knots, basis.domain
@@ -58,7 +65,7 @@ class Grid:
                 f"knots and domain are given for {basis.batch_shape} features, but the layer has "
                 f"{shape or 'a single curve'}. Give one row for each feature, or one for all."
             )
-        if np.ndim(knots) == 0:
+        if as_array(knots, "knots").ndim == 0:
             standard = np.linspace(*STANDARD, basis.n_knots + 2)[1:-1]
         else:
             standard = 2 * (positions - ends[..., :1]) / np.diff(ends) - 1
@@ -67,7 +74,7 @@ class Grid:
         return cls(None, _as_tuples(standard), _as_tuples(ends), degree, shape)
 
     def learned(self) -> "Grid":
-        """The grid whose knots start at these fixed ones."""
+        """Turn the fixed knots into parameters that start at the same positions."""
         knots = np.array(self.fixed) + np.zeros((*self.shape, 1))
         return replace(self, params=unconstrained_knots(knots, STANDARD), fixed=None)
 
@@ -82,30 +89,33 @@ class Grid:
         """Half the width of each feature's domain."""
         return np.diff(self.domain)[..., 0] / 2
 
-    def interior_knots(self) -> Any:
-        """`(*shape, K)`, in the caller's units."""
+    def interior_knots(self) -> AnyArray:
+        """Return the `(*shape, K)` knots in the caller's units."""
         knots = self._standard_knots()
         return self.restore(knots + np.zeros((*self.shape, 1), knots.dtype))
 
     def knot_vector(self, dtype: DTypeLike, factor: int = 1) -> AnyArray:
-        """With a `factor`, that of `refined`, but with the present knots in it bit for bit."""
+        """Return the standard knot vector, with each span cut into `factor` equal ones.
+
+        Unlike that of `refined(factor)`, it contains the present knots bit for bit.
+        """
         breaks = _breaks(self._standard_knots().astype(dtype), factor)
         return Space(self.degree, breaks.shape[-1] - 1).knot_vector(breaks)
 
     def greville(self, dtype: DTypeLike) -> AnyArray:
-        """The coefficients of the standard position itself."""
+        """Return the Greville abscissae, which are the B-spline coefficients of the identity."""
         windows = sliding_windows(self.knot_vector(dtype).T[1:], self.degree, self.size)
         return windows.mean(axis=0).T
 
     def refined(self, factor: int) -> "Grid":
-        """The grid with each span cut into `factor` equal ones."""
+        """Return the grid with each span cut into `factor` equal ones."""
         if self.params is not None:
             shares = jnp.repeat(pad_axis(self.params, 1, 0, axis=-1), factor, axis=-1)
             return replace(self, params=shares[..., 1:])
         return replace(self, fixed=_as_tuples(_breaks(np.array(self.fixed), factor)[..., 1:-1]))
 
-    def as_input(self, values: Any, name: str, like: Array) -> tuple[AnyArray, np.dtype]:
-        """An argument with features on its last axis, and the dtype of the result."""
+    def as_input(self, values: ArrayInput, name: str, like: Array) -> tuple[AnyArray, np.dtype]:
+        """Convert an argument with features on its last axis; also return the result's dtype."""
         array = as_array(values, name)
         if self.shape and array.shape[-1:] != self.shape:
             raise ValueError(
@@ -115,24 +125,24 @@ class Grid:
         return array, float_dtype(like) if type(values) is float else float_dtype(like, array)
 
     def standardise(self, x: AnyArray, dtype: np.dtype) -> AnyArray:
-        """`(..., *shape)` positions as standard ones. Host arrays stay on the host."""
+        """Map `(..., *shape)` positions to standard ones. NumPy arrays stay on the host."""
         axis, centre, radius = self._frame()
         offsets = axis.offsets(x[..., None], dtype)
         centre, radius = (with_rank(a.astype(dtype), offsets.ndim - 1) for a in (centre, radius))
         return ((offsets - centre) / radius)[..., 0]
 
-    def restore(self, standard: AnyArray) -> Any:
-        """`(*shape, m)` standard positions in the caller's units: NumPy float64, unless traced."""
+    def restore(self, standard: AnyArray) -> AnyArray:
+        """Map `(*shape, m)` standard positions to the caller's units: float64, unless traced."""
         axis, offsets = self._on_axis(standard if is_traced(standard) else np.asarray(standard))
         return axis.restore(offsets)
 
     def absolute(self, standard: Array) -> Array:
-        """`(*shape, m)` standard positions in the caller's units, in their own dtype."""
+        """Map `(*shape, m)` standard positions to the caller's units, in their own dtype."""
         axis, offsets = self._on_axis(standard)
         return axis.absolute(offsets)
 
     def spline(self, coefficients: Array, tails: Tails) -> Spline:
-        """The curves with `(*shape, ..., size)` coefficients, in the caller's units."""
+        """Build the `Spline` with `(*shape, ..., size)` coefficients, in the caller's units."""
         axis, offsets = self._on_axis(self.knot_vector(coefficients.dtype))
         further = tuple(range(len(self.shape), coefficients.ndim - 1))
         origin = np.expand_dims(with_rank(axis.origin, len(self.shape)), further)
@@ -149,7 +159,7 @@ class Grid:
         return ordered_knots(self.params, STANDARD)
 
     def _frame(self) -> tuple[Axis, np.ndarray, np.ndarray]:
-        """An axis near each domain, and the `(..., 1)` centre and radius of the domain on it."""
+        """Return an axis near each domain, and the domain's `(..., 1)` centre and radius on it."""
         ends = np.array(self.domain)
         axis = Axis.near(ends)
         centre = axis.offsets(ends, np.float64).mean(axis=-1, keepdims=True)
@@ -163,8 +173,8 @@ class Grid:
 
 
 def _breaks(knots: AnyArray, factor: int) -> AnyArray:
-    """The ends of the standard domain, with the knots and the cuts of each span between them."""
-    module: Any = np if isinstance(knots, np.ndarray) else jnp
+    """Add the ends of the standard domain to the knots, and cut each span into `factor` parts."""
+    module: ModuleType = np if isinstance(knots, np.ndarray) else jnp
     end = module.ones((*knots.shape[:-1], 1), knots.dtype)
     left, right = (
         module.concatenate(parts, -1)[..., None] for parts in ([-end, knots], [knots, end])
@@ -174,5 +184,5 @@ def _breaks(knots: AnyArray, factor: int) -> AnyArray:
     return module.concatenate([cuts.reshape(*knots.shape[:-1], -1), end], -1)
 
 
-def _as_tuples(array: np.ndarray) -> tuple[Any, ...]:
+def _as_tuples(array: np.ndarray) -> NestedFloats:
     return tuple(array.tolist() if array.ndim == 1 else map(_as_tuples, array))

@@ -1,7 +1,9 @@
-"""A layer of a Kolmogorov-Arnold network."""
+"""A layer of a Kolmogorov-Arnold network: Liu et al. (2024), KAN: Kolmogorov-Arnold networks.
+
+The paper adds a SiLU to each spline. Here that term is linear, so each edge is exactly a spline.
+"""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,7 @@ from jax import Array
 from jaxsplines._backend.arithmetic import clamp, einsum
 from jaxsplines._backend.sharding import with_inferred_sharding
 from jaxsplines._bspline.recursion import refined_coefficients
-from jaxsplines._data.arrays import whole_number
+from jaxsplines._data.arrays import AnyArray, ArrayInput, whole_number
 from jaxsplines._data.pytrees import pytree, replace
 from jaxsplines._splines.spline import TAILS, Spline
 from jaxsplines.nn._edge_sums import sum_over_edges
@@ -40,9 +42,9 @@ class KANLayer:
     """
 
     weights: Array
-    """`(inputs, outputs)`."""
+    """The weights of the linear term, `(inputs, outputs)`."""
     coefficients: Array
-    """Of the B-splines, `(inputs, K + degree + 1, outputs)`."""
+    """The B-spline coefficients of each edge, `(inputs, K + degree + 1, outputs)`."""
     grid: Grid
     """Its one leaf, `grid.params`, exists if the knots are learned."""
 
@@ -50,11 +52,11 @@ class KANLayer:
         self,
         inputs: int,
         outputs: int,
-        knots: Any = 8,
+        knots: int | ArrayInput = 8,
         degree: int = 3,
         *,
         key: Array,
-        domain: Any = STANDARD,
+        domain: ArrayInput = STANDARD,
         learn_knots: bool = False,
     ) -> None:
         inputs, outputs = whole_number(inputs, "inputs", 1), whole_number(outputs, "outputs", 1)
@@ -65,13 +67,13 @@ class KANLayer:
             grid=grid.learned() if learn_knots else grid,
         )
 
-    def __call__(self, x: Any) -> Array:
+    def __call__(self, x: ArrayInput) -> Array:
         """Map `(..., inputs)` to `(..., outputs)`. A NaN in x makes its own row NaN."""
         points, dtype = self.grid.as_input(x, "x", self.coefficients)
         return self._apply(self.grid.standardise(points, dtype))
 
     @property
-    def knots(self) -> Any:
+    def knots(self) -> AnyArray:
         """The interior knots, `(inputs, K)`, in the caller's units."""
         return self.grid.interior_knots()
 

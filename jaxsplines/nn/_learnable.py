@@ -1,8 +1,12 @@
-"""A trainable curve, or one for each feature."""
+"""A trainable curve, or one for each feature.
+
+A monotone curve is the integral of a spline whose coefficients a softplus keeps positive, after
+Ramsay (1988), Monotone regression splines in action.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Literal, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +18,7 @@ from jaxsplines._bspline.evaluation import evaluate
 from jaxsplines._bspline.recursion import differentiate, refined_coefficients
 from jaxsplines._data.arrays import (
     AnyArray,
+    ArrayInput,
     as_array,
     float_dtype,
     is_traced,
@@ -26,9 +31,13 @@ from jaxsplines._splines.spline import TAILS, Spline
 from jaxsplines.nn._grid import STANDARD, Grid
 from jaxsplines.nn._monotone import Monotone
 
+Direction: TypeAlias = Literal["increasing", "decreasing"]
+LayerExtrapolation: TypeAlias = Literal["linear", "constant"]
+
 _SIGNS = {"increasing": 1, "decreasing": -1}
 # In standard positions. It keeps the inverse and the logarithm of the slope finite.
 _LEAST_SLOPE = 1e-4
+# The standard deviation of the starting noise, as a share of the step between coefficients.
 _JITTER = 0.1
 
 
@@ -60,41 +69,41 @@ class LearnableSpline:
     mean of the curve's end values, and then the slope's coefficients before a softplus."""
     grid: Grid
     """Its one leaf, `grid.params`, exists if the knots are learned."""
-    constraint: str | None = static()
-    extrapolate: str = static()
+    constraint: Direction | None = static()
+    extrapolate: LayerExtrapolation = static()
 
     def __init__(
         self,
-        knots: Any = 8,
+        knots: int | ArrayInput = 8,
         degree: int = 3,
         *,
         key: Array | None = None,
         features: int | None = None,
-        domain: Any = STANDARD,
+        domain: ArrayInput = STANDARD,
         learn_knots: bool = False,
-        constraint: str | None = None,
-        extrapolate: str = "linear",
-        init: Callable[[Any], Any] | None = None,
+        constraint: Direction | None = None,
+        extrapolate: LayerExtrapolation = "linear",
+        init: Callable[[np.ndarray], ArrayInput] | None = None,
     ) -> None:
         shape = () if features is None else (whole_number(features, "features", 1),)
         if constraint is not None:
-            one_of(constraint, "constraint", tuple(_SIGNS))
+            one_of(constraint, "constraint", get_args(Direction))
         grid = Grid.checked(knots, degree, domain, shape)
+        start = _starting_coefficients(grid, init, constraint)
         vars(self).update(
-            params=_starting_params(grid, _start(grid, init, constraint), constraint, key),
+            params=_starting_params(grid, start, constraint, key),
             grid=grid.learned() if learn_knots else grid,
             constraint=constraint,
-            extrapolate=one_of(extrapolate, "extrapolate", ("linear", "constant")),
+            extrapolate=one_of(extrapolate, "extrapolate", get_args(LayerExtrapolation)),
         )
 
-    def __call__(self, x: Any, derivative: int = 0) -> Array:
+    def __call__(self, x: ArrayInput, derivative: int = 0) -> Array:
         """The value or a derivative at each element of x, which is `(..., features)` if given."""
         points, dtype = self.grid.as_input(x, "x", self.params)
-        return self._at(
-            self.grid.standardise(points, dtype), whole_number(derivative, "derivative")
-        )
+        derivative = whole_number(derivative, "derivative")
+        return self._at(self.grid.standardise(points, dtype), derivative)
 
-    def inverse(self, y: Any) -> Array:
+    def inverse(self, y: ArrayInput) -> Array:
         """The x at which a monotone curve is y; NaN where constant tails never reach y."""
         if self.constraint is None:
             raise ValueError('Only a monotone spline has an inverse: pass constraint="increasing".')
@@ -102,7 +111,7 @@ class LearnableSpline:
         return self._inverse(values.astype(dtype))
 
     @property
-    def knots(self) -> Any:
+    def knots(self) -> AnyArray:
         """The interior knots, `(K,)` or `(features, K)`, in the caller's units."""
         return self.grid.interior_knots()
 
@@ -111,7 +120,7 @@ class LearnableSpline:
         """The curves as they are now, with the batch shape `()` or `(features,)`."""
         coefficients = self.params
         if self.constraint is not None:
-            coefficients = self._sign * self._rising(self.params.dtype).coefficients
+            coefficients = self._sign * self._increasing(self.params.dtype).coefficients
         return self.grid.spline(coefficients, TAILS[self.extrapolate])
 
     def refine(self, factor: int = 2) -> "LearnableSpline":
@@ -130,8 +139,8 @@ class LearnableSpline:
     def _sign(self) -> int:
         return _SIGNS[self.constraint or "increasing"]
 
-    def _rising(self, dtype: np.dtype) -> Monotone:
-        """A monotone curve in standard positions, upside down if it is decreasing."""
+    def _increasing(self, dtype: np.dtype) -> Monotone:
+        """Build the monotone curve in standard positions, negated if it is decreasing."""
         params = self.params.astype(dtype)
         slopes = _LEAST_SLOPE + jax.nn.softplus(params[..., 1:])
         knot_vector, linear = self.grid.knot_vector(dtype), self.extrapolate == "linear"
@@ -145,7 +154,7 @@ class LearnableSpline:
                 arrays = grid.knot_vector(u.dtype), layer.params.astype(u.dtype)
                 values = evaluate(*arrays, grid.degree, tails, u, derivative)
             else:
-                values = layer._sign * layer._rising(u.dtype)(u, derivative)
+                values = layer._sign * layer._increasing(u.dtype)(u, derivative)
             scale = grid.radius[..., None] ** -derivative
             return values * with_rank(scale.astype(u.dtype), u.ndim - 1)
 
@@ -154,12 +163,12 @@ class LearnableSpline:
     @jax.jit
     def _inverse(self, y: Array) -> Array:
         def along_rows(layer: LearnableSpline, y: Array) -> Array:
-            return layer.grid.absolute(layer._rising(y.dtype).inverse(layer._sign * y))
+            return layer.grid.absolute(layer._increasing(y.dtype).inverse(layer._sign * y))
 
         return self._elementwise(along_rows, y)
 
     def _elementwise(self, along_rows: Callable[..., Array], array: Array) -> Array:
-        """Apply a function of `(features, m)` or `(m,)` points to `(..., features)` or any."""
+        """Apply a function of `(features, m)` or `(m,)` points to an input of any shape."""
 
         def apply(layer: LearnableSpline, array: Array) -> Array:
             return along_rows(layer, array.reshape(-1, *self.grid.shape).T).T.reshape(array.shape)
@@ -185,8 +194,10 @@ def _monotone_params(level: Array, slopes: Array, floor: float = _LEAST_SLOPE) -
     return jnp.concatenate([level, slopes + jnp.log(-jnp.expm1(-slopes))], axis=-1)
 
 
-def _start(grid: Grid, init: Callable[[Any], Any] | None, constraint: str | None) -> AnyArray:
-    """Coefficients near `init`: its values at sites that reproduce lines and keep monotonicity."""
+def _starting_coefficients(
+    grid: Grid, init: Callable[[np.ndarray], ArrayInput] | None, constraint: Direction | None
+) -> AnyArray:
+    """Sample `init` at the Greville abscissae, which reproduces lines and keeps monotonicity."""
     sites = grid.greville(np.float64) + np.zeros((*grid.shape, 1))
     if init is None:
         return _SIGNS[constraint or "increasing"] * sites
@@ -202,7 +213,9 @@ def _start(grid: Grid, init: Callable[[Any], Any] | None, constraint: str | None
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _starting_params(grid: Grid, start: Array, constraint: str | None, key: Array | None) -> Array:
+def _starting_params(
+    grid: Grid, start: Array, constraint: Direction | None, key: Array | None
+) -> Array:
     start = start.astype(float_dtype())
     noise = 0 if key is None else _JITTER * jax.random.normal(key, start.shape, start.dtype)
     if constraint is None:

@@ -1,4 +1,4 @@
-"""Increasing splines, given by their derivative, and their inverses."""
+"""Increasing splines, represented by the coefficients of their derivative, and their inverses."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._backend.arithmetic import clamp, divide_or_zero, pad_axis
+from jaxsplines._backend.arithmetic import bisect, clamp, divide_or_zero, pad_axis
 from jaxsplines._bspline.evaluation import domain_of, evaluate
 from jaxsplines._bspline.tails import Tails
 
@@ -33,13 +33,14 @@ class Monotone(NamedTuple):
 
     @property
     def coefficients(self) -> Array:
+        """The `(..., size)` B-spline coefficients of the curve itself."""
         knots, degree = self.knot_vector, self.degree
         steps = self.slopes * (knots[..., degree + 1 : -1] - knots[..., 1 : -degree - 1]) / degree
         rise = jnp.cumsum(pad_axis(steps, 1, 0, axis=-1), axis=-1)
         return self.level + (rise - rise[..., -1:] / 2)
 
     def __call__(self, x: Array, derivative: int = 0) -> Array:
-        """The value or a derivative at `(..., m)` points."""
+        """Evaluate the curve or a derivative at `(..., m)` points."""
         if derivative:
             tails = _CONSTANT if self.linear_tails else _CONSTANT.integrated(-1)
             inner = self.knot_vector[..., 1:-1]
@@ -52,7 +53,7 @@ class Monotone(NamedTuple):
         return values + beyond * self._tail_slope(beyond)
 
     def inverse(self, y: Array) -> Array:
-        """The x at which the values are `(..., m)` y, differentiated implicitly."""
+        """Solve `self(x) = y` for `(..., m)` y. Derivatives come from that equation."""
         domain = domain_of(self.knot_vector, self.degree)
         coefficients = self.coefficients
         ends = coefficients[..., :: coefficients.shape[-1] - 1]
@@ -69,7 +70,7 @@ class Monotone(NamedTuple):
 
         lower, upper = domain[..., :1], domain[..., 1:]
         start = jnp.zeros_like(within) + lower
-        x = lax.custom_root(residual, start, lambda f, left: _bisect(f, left, upper), divide)
+        x = lax.custom_root(residual, start, lambda f, left: _zero_of(f, left, upper), divide)
         if not self.linear_tails:
             return jnp.where(missing | (beyond != 0), jnp.nan, x)
         tail = jnp.where(beyond < 0, lower, upper) + beyond / self._tail_slope(beyond)
@@ -84,12 +85,7 @@ def _excess(values: Array, ends: Array) -> Array:
     return values - clamp(values, ends[..., :1], ends[..., 1:])
 
 
-def _bisect(increasing: Callable[[Array], Array], left: Array, upper: Array) -> Array:
-    def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
-        left, right = bracket
-        middle = (left + right) / 2
-        below = increasing(middle) < 0
-        return jnp.where(below, middle, left), jnp.where(below, right, middle)
-
+def _zero_of(increasing: Callable[[Array], Array], left: Array, upper: Array) -> Array:
+    """Bisect until the bracket is narrower than the precision of its dtype."""
     steps = jnp.finfo(left.dtype).nmant + 3
-    return lax.fori_loop(0, steps, halve, (left, jnp.zeros_like(left) + upper))[1]
+    return bisect(lambda x: increasing(x) < 0, left, jnp.zeros_like(left) + upper, steps)
