@@ -2,11 +2,12 @@
 
 from jaxsplines import nn
 from jaxsplines._additive.fit_additive import fit_additive
-from jaxsplines._additive.result import AdditiveFit, Term
+from jaxsplines._additive.result import AdditiveFit
+from jaxsplines._additive.term import Term
 from jaxsplines._additive.terms import Factor, Linear, Penalized
 from jaxsplines._data.report import FitWarning
 from jaxsplines._data.status import Status
-from jaxsplines._fit.regression import fit
+from jaxsplines._fit.fit import fit
 from jaxsplines._free_knots.adaptive import fit_adaptive
 from jaxsplines._free_knots.free_knots import fit_free_knots
 from jaxsplines._free_knots.knot_loss import knot_loss

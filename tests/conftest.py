@@ -1,6 +1,7 @@
 import gc
 import os
 from importlib.metadata import version
+from pathlib import Path
 from unittest import mock
 
 # Nearly all of the suite's time is compilation, and its arrays are small.
@@ -24,6 +25,10 @@ from jaxsplines._backend import compiled_code
 gc.set_threshold(100_000)  # Tracing makes millions of small objects.
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# The workers share each program that either compiles, and a second run compiles only what changed.
+if jax.config.jax_compilation_cache_dir is None:
+    jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".jax_cache"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def _set_x64(enabled):

@@ -59,7 +59,7 @@ def test_a_shared_origin_may_differ_by_chunk(y):
     weights = np.ones_like(y)
     weights[CHUNK:, :9] = 0
     whole, parts = fit(dates, y, weights), chunked(fit, dates, y, weights, compact=False)
-    assert len(np.unique(parts._basis.axis.origin, axis=0)) == 2
+    assert len(np.unique(parts.estimate.basis.axis.origin, axis=0)) == 2
     assert_close(parts(dates[9:]), whole(dates[9:]), 1e-4)
     assert_close(parts.residuals[:, 9:], whole.residuals[:, 9:], 1e-4)
     assert np.abs(parts.knots - whole.knots).max() < np.timedelta64(1, "ms")

@@ -29,8 +29,8 @@ def test_indexing(rng):
     assert (fit.batch_shape, len(fit), fit.knots.shape) == ((2, 3), 2, (2, 1, 3))
     for index in [1, (..., 0), ([0, 1], [2, 0]), np.eye(2, 3, dtype=bool), (slice(None), None, -1)]:
         assert_close(
-            fit[index]._coefficients,
-            np.asarray(fit._coefficients)[(*np.index_exp[index], slice(None))],
+            fit[index].estimate.coefficients,
+            np.asarray(fit.estimate.coefficients)[(*np.index_exp[index], slice(None))],
         )
     assert_close(jax.jit(lambda fit, i: fit[i](AT))(fit, 1), fit[1](AT), rtol=1e-6)
     assert len(list(fit)) == 2

@@ -107,7 +107,8 @@ def test_mistakes_say_what_to_do(saved):
 
 
 def test_counts_with_an_offset_are_drawn_as_rates_beside_their_curve(saved):
-    counts = replace(saved["counts"], _data=saved["with data"]._data, _offset=np.log([[10.0]]))
+    data = saved["with data"].estimate.data._replace(offset=np.log([[10.0]]))
+    counts = js.Fit(replace(saved["counts"].estimate, data=data), saved["counts"].kept)
     data = plot.curve(counts[[0]], level=None).lines[1]
     assert_close(data.get_ydata(), Y / 10, 1e-6)
 

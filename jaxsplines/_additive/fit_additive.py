@@ -2,16 +2,17 @@
 
 import functools
 import operator
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsplines._additive.model import Operands, Rows, Structure, solve_additive
+from jaxsplines._additive.estimate import Rows, solve_additive
+from jaxsplines._additive.model import Table
 from jaxsplines._additive.result import AdditiveFit
-from jaxsplines._additive.terms import Factor, Label, Linear, Penalized, basis_of
+from jaxsplines._additive.terms import Factor, Label, Linear, Penalized, TermSpec, basis_of
 from jaxsplines._data.arrays import (
     AnyArray,
     as_array,
@@ -22,24 +23,31 @@ from jaxsplines._data.arrays import (
     to_device,
     with_rank,
 )
-from jaxsplines._data.columns import column_of, find_levels, is_missing, value_or_column
+from jaxsplines._data.columns import (
+    Column,
+    Columns,
+    column_of,
+    find_levels,
+    is_missing,
+    value_or_column,
+)
 from jaxsplines._data.report import report
 from jaxsplines._data.samples import as_samples
+from jaxsplines._fit.task import prepare
 from jaxsplines._results.response import as_response
-from jaxsplines._results.task import prepare
-from jaxsplines._solve.lam import Lam
+from jaxsplines._solve.families import FamilyName, as_family
 from jaxsplines._splines.basis import Basis
 
 
 def fit_additive(
-    table: Any,
-    y: Any,
-    terms: Mapping[Any, Basis | Penalized | Linear | Factor],
+    table: Columns,
+    y: Column,
+    terms: Mapping[Hashable, TermSpec],
     *,
-    weights: Any = None,
-    criterion: str = "reml",
-    family: str = "gaussian",
-    offset: Any = None,
+    weights: Column = None,
+    criterion: Literal["reml", "gcv"] = "reml",
+    family: FamilyName = "gaussian",
+    offset: Column = None,
 ) -> AdditiveFit:
     """For each response, fit `y = intercept + f1(column 1) + f2(column 2) + ...`.
 
@@ -71,7 +79,8 @@ def fit_additive(
     criterion = one_of(criterion, "criterion", ("reml", "gcv"))
     columns = _read_columns(table, terms)
     y, weights, offset = (value_or_column(table, value) for value in (y, weights, offset))
-    y, offset = as_response(y, family, offset)
+    distribution = as_family(family)
+    y, offset = as_response(y, distribution, offset)
     complete = _complete_rows(columns, terms)
     y, weights = _as_responses(len(complete), y, weights)
     counted = complete
@@ -84,18 +93,14 @@ def fit_additive(
     positions = [label.convert(columns[label.name], counted) for label in labels]
     numbers = [x for x, label in zip(positions, labels, strict=True) if label.levels is None]
     dtype = float_dtype(y, weights, *numbers)
-    lams = {name: term._lam for name, term in terms.items() if isinstance(term, Penalized)}
+    lams = {name: term.lam for name, term in terms.items() if isinstance(term, Penalized)}
     settings = {
         f"lam of {name!r}": np.empty((*lam.mantissa.shape, 0)) for name, lam in lams.items() if lam
     }
     rank = len(batch_shape(y=y, weights=weights, **settings))
 
-    def on_device(array: AnyArray | None) -> Any:
+    def on_device(array: AnyArray | None) -> AnyArray:
         return None if array is None else to_device(with_rank(array, rank), dtype)
-
-    def per_series(lam: Lam) -> Lam:
-        mantissa, exponent = (with_rank(part[..., None], rank)[..., 0] for part in lam)
-        return Lam(to_device(mantissa, dtype), exponent)
 
     placed = [
         _place(label, basis_of(terms[label.name], label.levels), x, on_device(counted))
@@ -103,18 +108,14 @@ def fit_additive(
     ]
     xs, bases, rounded_from = zip(*placed, strict=True)
     rows = Rows(xs, on_device(y), on_device(weights), on_device(offset))
-    given = tuple(per_series(lam) if (lam := lams.get(name)) else None for name in terms)
-    factors = tuple(label.kind == "factor" for label in labels)
-    structure = Structure(factors, tuple(label.roughness for label in labels), family, criterion)
-    operands = Operands(rows, on_device(counted), bases, given)
-    solution, edf, n_points, found = solve_additive(structure, operands, rounded_from)
-    coefficients, spread, term_edf, sums, status = solution
-    report(status)
-    parts = coefficients, spread, term_edf, found, sums, bases
-    return AdditiveFit(status, edf, n_points, *parts, labels, family, rows)
+    given = tuple(lam.for_batch(rank, dtype) if (lam := lams.get(name)) else None for name in terms)
+    layout = Table(bases, xs, on_device(counted))
+    estimate = solve_additive(distribution, criterion, labels, layout, rows, given, rounded_from)
+    report(estimate.status)
+    return AdditiveFit(estimate)
 
 
-def _read_columns(table: Any, terms: Any) -> dict[Any, Any]:
+def _read_columns(table: Columns, terms: Mapping[Hashable, TermSpec]) -> dict[Hashable, Column]:
     """The terms' columns. All but those of factors are converted."""
     if not isinstance(terms, Mapping) or not terms:
         raise TypeError(
@@ -123,20 +124,22 @@ def _read_columns(table: Any, terms: Any) -> dict[Any, Any]:
         )
     columns = {}
     for name, term in terms.items():
-        if not isinstance(term, Basis | Penalized | Linear | Factor):
+        if not isinstance(term, TermSpec):
             raise TypeError(
                 f"The term for {name!r} must be a basis, js.Penalized(basis), js.Linear() or "
                 f"js.Factor(); got {term!r}."
             )
         column = column_of(table, name)
         try:
-            columns[name] = column if isinstance(term, Factor) else Label(name, "").convert(column)
+            columns[name] = (
+                column if isinstance(term, Factor) else Label(name, "spline").convert(column)
+            )
         except TypeError as error:
             raise TypeError(f"{error} For categories, use js.Factor().") from None
     return columns
 
 
-def _complete_rows(columns: dict[Any, Any], terms: Mapping[Any, Any]) -> AnyArray:
+def _complete_rows(columns: dict[Hashable, Column], terms: Mapping[Hashable, TermSpec]) -> AnyArray:
     missing = {
         name: is_missing(column) if isinstance(terms[name], Factor) else column != column
         for name, column in columns.items()
@@ -149,7 +152,7 @@ def _complete_rows(columns: dict[Any, Any], terms: Mapping[Any, Any]) -> AnyArra
     return complete if is_traced(complete) else np.asarray(complete)
 
 
-def _as_responses(count: int, y: Any, weights: Any) -> tuple[AnyArray, AnyArray | None]:
+def _as_responses(count: int, y: Column, weights: Column) -> tuple[AnyArray, AnyArray | None]:
     y = as_array(y, "y")
     if y.shape[-1:] != (count,):
         hint = " Transpose it." if count in y.shape else ""
@@ -160,7 +163,7 @@ def _as_responses(count: int, y: Any, weights: Any) -> tuple[AnyArray, AnyArray 
     return y, weights
 
 
-def _label(name: Any, term: Any, column: Any, counted: AnyArray) -> Label:
+def _label(name: Hashable, term: TermSpec, column: Column, counted: AnyArray) -> Label:
     if isinstance(term, Factor):
         levels = find_levels(column, counted, name) if term.levels is None else term.levels
         if len(levels) < 2:
@@ -168,7 +171,7 @@ def _label(name: Any, term: Any, column: Any, counted: AnyArray) -> Label:
         return Label(name, "factor", levels)
     if isinstance(term, Linear):
         return Label(name, "linear")
-    return Label(name, "spline", None, term._roughness if isinstance(term, Penalized) else None)
+    return Label(name, "spline", None, term.roughness if isinstance(term, Penalized) else None)
 
 
 def _place(

@@ -1,22 +1,22 @@
 """The kinds of term in an additive model. Inside, every one of them is a basis."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxsplines._bspline.evaluation import spread_columns
-from jaxsplines._data.arrays import AnyArray, as_array
-from jaxsplines._data.columns import Level, as_level, level_codes
+from jaxsplines._data.arrays import AnyArray, ArrayInput, as_array
+from jaxsplines._data.columns import Column, Level, as_level, level_codes
 from jaxsplines._data.pytrees import pytree, static
-from jaxsplines._solve.lam import Lam, Smoothness
+from jaxsplines._solve.lam import Lam
+from jaxsplines._solve.roughness import PenaltyKind, Roughness
 from jaxsplines._splines.basis import Basis, require_basis
 from jaxsplines._splines.bsplines import BSplineBasis
 from jaxsplines._splines.natural import NaturalBasis, reflect
-from jaxsplines._splines.penalty import Roughness
 from jaxsplines._splines.truncated_power import TruncatedPowerBasis
 
 
@@ -32,24 +32,30 @@ class Penalized:
     """
 
     basis: Basis
-    _lam: Lam | None
-    _roughness: Roughness = static()
+    lam: Lam | None
+    roughness: Roughness = static()
 
     def __init__(
-        self, basis: Basis, *, lam: Any = None, penalty: str = "derivative", order: int = 2
+        self,
+        basis: Basis,
+        *,
+        lam: ArrayInput | None = None,
+        penalty: PenaltyKind = "derivative",
+        order: int = 2,
     ) -> None:
         require_basis(basis)
-        roughness = Roughness.checked(basis, penalty, order)
-        if roughness.kind != "ridge" and roughness.order == 0:
+        roughness = Roughness.checked(basis.space, penalty, order)
+        if roughness.shrinks_level:
             raise ValueError(
                 "A penalty of order 0 acts on the term's level, which the intercept takes. "
                 'Use penalty="ridge" to shrink a term towards zero.'
             )
-        weight = Smoothness.checked(lam, None, "reml", False).lam
-        vars(self).update(basis=basis, _lam=weight, _roughness=roughness)
+        vars(self).update(
+            basis=basis, lam=None if lam is None else Lam.of(lam), roughness=roughness
+        )
 
     def __repr__(self) -> str:
-        return f"Penalized({self.basis!r}, penalty={self._roughness.kind!r})"
+        return f"Penalized({self.basis!r}, penalty={self.roughness.kind!r})"
 
 
 @pytree
@@ -71,7 +77,7 @@ class Factor:
 
     levels: tuple[Level, ...] | None = static()
 
-    def __init__(self, levels: Iterable[Any] | None = None) -> None:
+    def __init__(self, levels: Iterable[Level] | None = None) -> None:
         known = None if levels is None else tuple(map(as_level, levels))
         if known is not None and (None in known or len(set(known)) < len(known)):
             raise ValueError(f"levels must be distinct and none of them missing, got {known}.")
@@ -81,30 +87,33 @@ class Factor:
         return "Factor()" if self.levels is None else f"Factor({list(self.levels)})"
 
 
+TermSpec = Basis | Penalized | Linear | Factor
+TermKind = Literal["spline", "linear", "factor"]
+
+
 @dataclasses.dataclass(frozen=True)
 class Label:
     """What is static about a fitted term."""
 
-    name: Any
-    kind: str
-    """`"spline"`, `"linear"` or `"factor"`."""
+    name: Hashable
+    kind: TermKind
     levels: tuple[Level, ...] | None = None
     roughness: Roughness | None = None
 
-    def convert(self, column: Any, counted: Any = True) -> AnyArray:
+    def convert(self, column: Column, counted: AnyArray = True) -> AnyArray:
         """A column as the positions at which the term's basis is evaluated."""
         if self.levels is None:
             return as_array(column, f"Column {self.name!r}", dates=True)
         return level_codes(column, self.levels, self.name, counted)
 
 
-def basis_of(term: Any, levels: tuple[Level, ...] | None) -> Basis:
+def basis_of(term: TermSpec, levels: tuple[Level, ...] | None) -> Basis:
     """The basis whose columns, without the intercept, are the term's in R."""
     if levels is not None:
         return BSplineBasis(np.arange(1, len(levels)) - 0.5, 0, domain=(-0.5, len(levels) - 0.5))
-    if isinstance(term, Linear):
-        return TruncatedPowerBasis(0, 1)
-    return term.basis if isinstance(term, Penalized) else term
+    if isinstance(term, Penalized):
+        return term.basis
+    return term if isinstance(term, Basis) else TruncatedPowerBasis(0, 1)
 
 
 def bspline_values(basis: Basis, x: Array) -> Array:
@@ -128,6 +137,6 @@ def without_intercept(basis: Basis, coefficients: Array) -> tuple[Array, Array]:
     rest = coefficients[..., 1:] - constant
     if not isinstance(basis, NaturalBasis):
         return constant, rest[..., : basis.size - 1]
-    for mirror in basis._mirrors(rest.dtype, skipped=1):
+    for mirror in basis.reflections(rest.dtype, skipped=1):
         rest = reflect(rest, mirror)
     return constant, rest[..., 2:]

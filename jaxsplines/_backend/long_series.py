@@ -14,7 +14,7 @@ T = TypeVar("T")
 _MOST_POINTS = Tuned(cpu=2**16, accelerator=2**24)
 
 
-def sum_over_stretches(function: Callable[..., T], *arrays: Array, padding: float = 0) -> T:
+def sum_over_segments(function: Callable[..., T], *arrays: Array, padding: float = 0) -> T:
     """Apply `function` to consecutive segments of the points, and add up its results.
 
     The arrays are `(series, n)`, or `(series, 1)` for one value that holds at every point. The last

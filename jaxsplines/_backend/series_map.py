@@ -11,14 +11,12 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
@@ -33,6 +31,14 @@ T = TypeVar("T")
 TILE = Tuned(cpu=2**16, accelerator=2**26)
 # A tile is a multiple of this many series, so that vector instructions leave no remainder.
 _VECTOR_LANES = 16
+
+
+class Tiling(TypedDict):
+    """The keyword arguments of `map_series`."""
+
+    rank: int
+    dtype: DTypeLike
+    footprint: int
 
 
 def map_series(
@@ -85,16 +91,6 @@ def derivative_on_tile(
     pairs = list(map(jnp.broadcast_arrays, moving, [t for t in tangents if t is not None]))
     moving, directions = ([pair[i] for pair in pairs] for i in (0, 1))
     return jax.jvp(_partial(function, fixed, perturbed), moving, directions)[1]
-
-
-def without_zeros(tangents: T) -> T:
-    """Replace the symbolic zeros among the tangents of a `custom_jvp` rule with None."""
-    return jax.tree.map(lambda t: None if isinstance(t, SymbolicZero) else t, tangents)
-
-
-def no_change(results: T) -> T:
-    """Make zero tangents for integer results; a `custom_jvp` rule then fills in the others."""
-    return jax.tree.map(lambda a: np.zeros(a.shape, jax.dtypes.float0), results)
 
 
 def _convert(array: Array, float_dtype: DTypeLike) -> Array:

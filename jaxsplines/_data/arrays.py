@@ -27,6 +27,8 @@ AnyArray: TypeAlias = Any
 """A NumPy or JAX array. Their stubs share no type that has both indexing and arithmetic."""
 PyTree: TypeAlias = Any
 """A nest of containers with arrays as its leaves, which no static type can express."""
+BatchIndex: TypeAlias = Any
+"""Anything by which NumPy can index the leading axes of an array."""
 Choice = TypeVar("Choice", bound=str)
 
 # On a CPU, JAX adopts a buffer without a copy only if it starts at a multiple of this many bytes.

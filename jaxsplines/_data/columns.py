@@ -9,11 +9,13 @@ import numpy as np
 from jaxsplines._data.arrays import AnyArray, is_traced
 
 Level: TypeAlias = str | int | float | bool
+Columns: TypeAlias = Any
+"""A DataFrame of any table library, or a dict of columns."""
 Column: TypeAlias = Any
 """A list, an array, or a series of any table library. These share no static type."""
 
 
-def column_of(table: Any, name: Hashable) -> Column:
+def column_of(table: Columns, name: Hashable) -> Column:
     """Return a column of a DataFrame or a dict, or raise an error that lists the columns."""
     if not isinstance(table, Mapping) and not hasattr(table, "columns"):
         raise TypeError(
@@ -30,7 +32,7 @@ def value_or_column(table: object, value: str | Column) -> Column:
     return column_of(table, value) if isinstance(value, str) else value
 
 
-def find_levels(column: Column, counted: AnyArray, name: str) -> tuple[Level, ...]:
+def find_levels(column: Column, counted: AnyArray, name: Hashable) -> tuple[Level, ...]:
     """List the values in the `counted` rows, in a categorical column's own order or else sorted."""
     if is_traced(column):
         raise TypeError(
@@ -55,7 +57,7 @@ def is_missing(column: Column) -> AnyArray:
 
 
 def level_codes(
-    column: Column, levels: tuple[Level, ...], name: str, counted: AnyArray | bool = True
+    column: Column, levels: tuple[Level, ...], name: Hashable, counted: AnyArray | bool = True
 ) -> AnyArray:
     """Return the index of each entry among `levels`, as a float that is NaN where it is missing.
 

@@ -26,18 +26,45 @@ class Points(NamedTuple):
         """Where a point counts. Comparisons with NaN are false."""
         return (self.weights > 0) & ~jnp.isnan(self.x) & ~jnp.isnan(self.y)
 
-    def made_safe(self, level: Array, failed: Array, breaks: Array) -> "Points":
-        """Finite data, with `level` taken off y, and no weight on what does not count."""
+    def counted(self, level: Array, failed: Array) -> tuple[Array, Array, Array]:
+        """Return the mask of the points that count, y less its `level`, and the weights.
+
+        The last two are zero elsewhere, which keeps NaN out of sums and their gradients.
+        """
         used = self.present & ~failed[:, None]
-        # x keeps its own shape, so that a shared grid stays shared.
+        return used, jnp.where(used, self.y - level[:, None], 0), jnp.where(used, self.weights, 0)
+
+    def finite_x(self, used: Array, breaks: Array) -> Array:
+        """Return x, with the first break as a stand-in. A shared grid stays shared."""
         placed = jnp.isfinite(self.x)
         if len(self.x) == len(used):
             placed &= used
-        return Points(
-            jnp.where(placed, self.x, lax.stop_gradient(breaks[:, :1])),
-            jnp.where(used, self.y - level[:, None], 0),
-            jnp.where(used, self.weights, 0),
-        )
+        return jnp.where(placed, self.x, lax.stop_gradient(breaks[:, :1]))
+
+    def made_safe(self, level: Array, failed: Array, breaks: Array) -> "Points":
+        """Return finite points, as `counted` and `finite_x` make them."""
+        used, y, weights = self.counted(level, failed)
+        return Points(self.finite_x(used, breaks), y, weights)
+
+
+class Data(NamedTuple):
+    """A fit's samples: `(..., n)` arrays of one dtype and rank, with x on the basis' axis."""
+
+    x: Array
+    y: Array
+    """For a quadratic family, the offset has been taken off."""
+    weights: Array | None
+    offset: Array | None = None
+
+    @property
+    def rank(self) -> int:
+        """The number of batch axes."""
+        return self.y.ndim - 1
+
+    @property
+    def points(self) -> Points:
+        weights = equal_weights(self.y) if self.weights is None else self.weights
+        return Points(self.x, self.y, weights)
 
 
 def equal_weights(like: Array) -> Array:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +9,19 @@ from jax import Array, lax
 
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._bspline.space import Space
-from jaxsplines._data.arrays import as_array, batch_shape, to_device, whole_number, with_rank
+from jaxsplines._data.arrays import (
+    ArrayInput,
+    as_array,
+    batch_shape,
+    to_device,
+    whole_number,
+    with_rank,
+)
 from jaxsplines._data.points import Points
 from jaxsplines._data.report import report
 from jaxsplines._data.samples import as_samples
 from jaxsplines._data.status import Status, flag
+from jaxsplines._fit.task import Task, prepare
 from jaxsplines._free_knots.changes import standardise
 from jaxsplines._free_knots.descent import NEGLIGIBLE_RSS, Placement
 from jaxsplines._free_knots.estimate import Found, fit_found
@@ -29,7 +36,6 @@ from jaxsplines._free_knots.search import (
     walk,
 )
 from jaxsplines._results.fit import Fit
-from jaxsplines._results.task import Task, prepare
 from jaxsplines._splines.bsplines import BSplineBasis
 from jaxsplines._splines.spline import MAX_DEGREE
 
@@ -42,13 +48,13 @@ _UNSTABLE_HANDICAP = 2.0
 
 
 def fit_adaptive(
-    x: Any,
-    y: Any,
+    x: ArrayInput,
+    y: ArrayInput,
     *,
     degree: int = 3,
     max_knots: int = 20,
-    max_rss: Any = None,
-    weights: Any = None,
+    max_rss: ArrayInput | None = None,
+    weights: ArrayInput | None = None,
     rounds: int = DEFAULT_ROUNDS,
 ) -> Fit:
     """For each series, a free-knot spline with as many knots as it needs.
@@ -81,9 +87,9 @@ def fit_adaptive(
     rank = len(batch_shape(x=x, y=y, weights=weights, max_rss=bound))
     task = prepare(x, with_rank(y, rank), weights, basis)
     bound = None if bound is None else to_device(with_rank(bound, rank), task.data.y.dtype)
-    result = fit_found(task, _find(whole_number(rounds, "rounds"), task, bound), counted=True)
-    report(result.status)
-    return result
+    estimate = fit_found(task, _find(whole_number(rounds, "rounds"), task, bound), counted=True)
+    report(estimate.status)
+    return Fit(estimate)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -33,7 +33,7 @@ from jaxsplines._bspline.space import Space
 from jaxsplines._data.arrays import AnyArray
 from jaxsplines._data.points import Points, screen
 from jaxsplines._linalg import banded
-from jaxsplines._solve.design import Design, mix, times
+from jaxsplines._solve.design import SpanDesign, mix, times
 from jaxsplines._solve.variance import coefficient_covariance, root_of
 
 # How far the curve may leave the range of y between the points, as a share of that range.
@@ -187,7 +187,7 @@ class _LocalFit:
         self.breaks = jnp.pad(knots, ((0, 0), (1, 1)), constant_values=((0, 0), (0, 1)))
         self.knot_vector = space.knot_vector(self.breaks).T
         x, y, weights = data.points
-        design = Design(space, self.breaks, x)
+        design = SpanDesign(space, self.breaks, x)
         self.extraction = design.extraction
         products, right_side = design.moments(weights, weights * y)
         self.blocks = mix(self.extraction, mix(self.extraction, products).swapaxes(0, 1))
@@ -308,7 +308,7 @@ def _head_sums(fit: _LocalFit) -> tuple[Array, ...]:
     left, right = fit.breaks[:, :-2, None], fit.breaks[:, 1:-1, None]
     edges = (left + _CUTS[None, None, :-1] * (right - left)).reshape(len(left), -1)
     cells = dataclasses.replace(space, spans=edges.shape[1])
-    design = Design(cells, jnp.concatenate([edges, fit.breaks[:, -1:]], axis=1), points.x)
+    design = SpanDesign(cells, jnp.concatenate([edges, fit.breaks[:, -1:]], axis=1), points.x)
     products, right_side = design.moments(points.weights, points.weights * points.y)
     products = products.reshape(degree + 1, degree + 1, count, len(_CUTS) - 1, -1)
     right_side = right_side.reshape(products.shape[1:])

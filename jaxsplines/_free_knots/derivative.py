@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._bspline.space import Space
+from jaxsplines._data.arrays import PyTree
 from jaxsplines._data.points import Points
 from jaxsplines._free_knots.errors import knot_groups, on_points
 from jaxsplines._free_knots.knot_loss import least_rss
@@ -21,7 +22,7 @@ def at_optimum(space: Space, knots: Array, points: Points, domain: Array) -> Arr
 
 
 @at_optimum.defjvp
-def _at_optimum_jvp(space: Space, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+def _at_optimum_jvp(space: Space, primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
     # Calling itself makes derivatives of this rule implicit too.
     knots, (_, points, domain) = at_optimum(space, *primals), primals
     rank, dtype = knots.ndim - 1, knots.dtype

@@ -11,7 +11,7 @@ from jaxsplines._bspline.space import Space
 from jaxsplines._bspline.tails import Tails
 from jaxsplines._data.points import Points
 from jaxsplines._linalg import banded
-from jaxsplines._solve.design import Design
+from jaxsplines._solve.design import SpanDesign
 from jaxsplines._solve.variance import factor_of
 
 # As shares of the domain: knots this close are one multiple knot, or lie on a point.
@@ -68,11 +68,11 @@ def refit_after(
     level, unknowns = space.centred(coefficients)
     x, _, weights = points.made_safe(level, failed, breaks)
     breaks = jnp.broadcast_to(breaks, (len(level), breaks.shape[1]))
-    design, factor = Design(space, breaks, x), factor_of(root)
+    design, factor = SpanDesign(space, breaks, x), factor_of(root)
 
     def refit(move: Array) -> tuple[Array, Array]:
         move = jnp.broadcast_to(pad_axis(move, 1, 1, axis=1), breaks.shape)
-        drift = jax.jvp(lambda b: Design(space, b, x).values(unknowns), (breaks,), (move,))[1]
+        drift = jax.jvp(lambda b: SpanDesign(space, b, x).values(unknowns), (breaks,), (move,))[1]
         answer = -banded.solve(factor, design.project(weights * drift))
         change = jax.jvp(space.bspline_coefficients, (unknowns, breaks), (answer, move))[1]
         return change.T, drift + design.values(answer)

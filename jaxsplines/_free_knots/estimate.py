@@ -1,7 +1,12 @@
-"""The `Fit` of estimated knots: they count as parameters, and their errors widen its bands."""
+"""A fit with estimated knots: they count as parameters, and their errors widen its bands.
+
+The errors are those of nonlinear least squares, linearised at the optimum. See Seber and Wild
+(1989), Nonlinear Regression.
+"""
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +14,11 @@ from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import divide_or_zero, einsum, safe_sqrt
 from jaxsplines._backend.series_map import map_series
-from jaxsplines._data.arrays import with_rank
-from jaxsplines._data.pytrees import pytree, replace
+from jaxsplines._data.arrays import AnyArray, PyTree, with_rank
+from jaxsplines._data.pytrees import assemble, pytree, replace, without_shared_axes
 from jaxsplines._data.status import Status, flag, has, merge
-from jaxsplines._fit.regression import LeastSquares, fit_task
+from jaxsplines._fit.basis_estimate import BasisEstimate, fit_in_basis
+from jaxsplines._fit.task import Task
 from jaxsplines._free_knots.derivative import at_optimum
 from jaxsplines._free_knots.errors import (
     knot_groups,
@@ -21,9 +27,9 @@ from jaxsplines._free_knots.errors import (
     variance_from_knots,
 )
 from jaxsplines._linalg.dense import eliminate
-from jaxsplines._results.estimator import BandPosterior, Estimator, Posterior
-from jaxsplines._results.fit import Fit
-from jaxsplines._results.task import Task
+from jaxsplines._solve.fitted_spline import BandPosterior
+
+Result = TypeVar("Result")
 
 
 class KnotHistory(NamedTuple):
@@ -31,7 +37,7 @@ class KnotHistory(NamedTuple):
 
     rss: Array
     """`(..., entries)`; for shared knots, the total of the batch."""
-    knots: Any
+    knots: AnyArray
     """`(..., entries, K)`."""
 
 
@@ -43,77 +49,80 @@ class Found(NamedTuple):
     history: KnotHistory | None = None
 
 
-@pytree
-class KnotPosterior(Posterior):
+class KnotPosterior(NamedTuple):
     """That for fixed knots, plus independent modes in which the knots move and the fit follows."""
 
-    fixed: Posterior
+    root: Array
+    """As in a `BandPosterior`."""
     knot_modes: Array
     """`(..., K, K)`."""
     coefficient_modes: Array
     """`(..., K, bspline_count)`."""
 
-    def variance(self, fit: Fit, x: Array, derivative: int) -> Array:
-        basis, rank = fit._basis, max(x.ndim - 1, fit.status.ndim)
-        added = map_series(
-            functools.partial(variance_from_knots, basis.space, basis.tails, derivative),
-            *(with_rank(array, rank) for array in (fit._breaks, fit._coefficients)),
-            *(with_rank(array, rank + 1) for array in (self.knot_modes, self.coefficient_modes)),
-            with_rank(x, rank),
-            rank=rank,
-            dtype=x.dtype,
-        )
-        return self.fixed.variance(fit, x, derivative) + added
-
-    def covariance(self, fit: Fit) -> Array:
-        modes = self.coefficient_modes
-        return self.fixed.covariance(fit) + einsum("...ki,...kj->...ij", modes, modes)
-
-    def knot_variance(self, fit: Fit) -> Array:
-        return (self.knot_modes**2).sum(axis=-2)
-
-    def jumps(self, fit: Fit) -> Array:
-        # Moving a kink changes the curve by a step.
-        space, sizes = fit._basis.space, _each(fit, knot_groups, fit._breaks).sum(axis=-1)
-        return (sizes * space.multiplicity >= space.degree).sum(axis=-1)
-
 
 @pytree
-class KnotEstimator(LeastSquares):
+class KnotEstimate(BasisEstimate):
     """Least squares in the knots as well as the coefficients, linearised at the optimum."""
 
     recorded: KnotHistory | None
     shared_modes: Array | None
     """The `(..., K, K)` errors of shared knots, which a part of the batch could not tell."""
 
-    def history(self, fit: Fit) -> KnotHistory | None:
+    def history(self) -> KnotHistory | None:
         if self.recorded is None:
             return None
         rss, offsets = self.recorded
-        knots = fit._basis.known_axis.restore(offsets.reshape(*offsets.shape[:-2], -1))
+        knots = self.basis.known_axis.restore(offsets.reshape(*offsets.shape[:-2], -1))
         history = KnotHistory(rss, knots.reshape(knots.shape[:-1] + offsets.shape[-2:]))
-        unused = fit._basis.knot_offsets.ndim - fit.basis.knot_offsets.ndim  # type: ignore[union-attr]
-        return jax.tree.map(lambda a: a.reshape(a.shape[unused:]), history)
+        own_axes = without_shared_axes(self.basis, self.status.shape).batch_shape
+        shared_axes = self.status.ndim - len(own_axes)
+        return jax.tree.map(lambda a: a.reshape(a.shape[shared_axes:]), history)
 
-    def posterior(self, fit: Fit) -> Posterior:
-        fixed, noise = super().posterior(fit), _noise_variance(fit)
+    def posterior(self) -> KnotPosterior:
+        root, noise = super().posterior().root, _noise_variance(self)
         if self.shared_modes is not None:
             modes = divide_or_zero(self.shared_modes, safe_sqrt(noise)[..., None, None])
-            return KnotPosterior(fixed, modes, _refit_after(fit, fixed, modes)[0])
-        moves = _each(fit, longest_moves, fit._breaks, fit.n_points)
-        changes, information = _refit_after(fit, fixed, moves)
+            return KnotPosterior(root, modes, _refit_after(self, root, modes)[0])
+        moves = _each(self, longest_moves, self.breaks, self.n_points)
+        changes, information = _refit_after(self, root, moves)
         return KnotPosterior(
-            fixed, *_each(fit, jax.vmap(_modes), information, noise, moves, changes)
+            root, *_each(self, jax.vmap(_modes), information, noise, moves, changes)
         )
 
+    def variance(self, posterior: PyTree, x: Array, derivative: int) -> Array:
+        (root, *modes), basis, rank = posterior, self.basis, max(x.ndim - 1, self.status.ndim)
+        added = map_series(
+            functools.partial(variance_from_knots, basis.space, basis.tails, derivative),
+            *(with_rank(array, rank) for array in (self.breaks, self.coefficients)),
+            *(with_rank(array, rank + 1) for array in modes),
+            with_rank(x, rank),
+            rank=rank,
+            dtype=x.dtype,
+        )
+        return super().variance(BandPosterior(root, None), x, derivative) + added
 
-def fit_found(task: Task, found: Found, *, shared: bool = False, counted: bool = False) -> Fit:
+    def covariance(self, posterior: PyTree) -> Array:
+        return super().covariance(BandPosterior(posterior.root, posterior.coefficient_modes))
+
+    def knot_variance(self, posterior: KnotPosterior) -> Array:
+        return (posterior.knot_modes**2).sum(axis=-2)
+
+    def error_jumps(self) -> Array:
+        # Moving a kink changes the curve by a step.
+        space, sizes = self.basis.space, _each(self, knot_groups, self.breaks).sum(axis=-1)
+        return (sizes * space.multiplicity >= space.degree).sum(axis=-1)
+
+
+def fit_found(
+    task: Task, found: Found, *, shared: bool = False, counted: bool = False
+) -> KnotEstimate:
     """Least squares at the knots that a search found; if `counted`, their number varies."""
     knots, counts, history = _in_domain(task, found)
     task = replace(task, basis=replace(task.basis, knot_offsets=knots))
-    fit = fit_task(task, counts if counted else None, given_knots=False)
-    status, edf, modes = _count_knots(fit, found.status, shared)
-    return replace(fit, status=status, edf=edf, _estimator=KnotEstimator(history, modes))
+    fixed = fit_in_basis(task, knot_counts=counts if counted else None, given_knots=False)
+    status, edf, modes = _count_knots(fixed, found.status, shared)
+    fields = vars(fixed) | {"status": status, "edf": edf}
+    return assemble(KnotEstimate, **fields, recorded=history, shared_modes=modes)
 
 
 @jax.jit
@@ -140,7 +149,9 @@ def _in_domain(task: Task, found: Found) -> tuple[Array, Array, KnotHistory | No
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _count_knots(fit: Fit, flags: Array, shared: bool) -> tuple[Array, Array, Array | None]:
+def _count_knots(
+    fit: BasisEstimate, flags: Array, shared: bool
+) -> tuple[Array, Array, Array | None]:
     """The fit's status, edf and shared modes, given that its knots were estimated."""
     deficient = has(fit.status, Status.RANK_DEFICIENT)
     status = merge(fit.status, flags & ~flag(deficient, Status.ILL_CONDITIONED))
@@ -151,11 +162,11 @@ def _count_knots(fit: Fit, flags: Array, shared: bool) -> tuple[Array, Array, Ar
     return status, fit.edf, _shared_modes(lax.stop_gradient(fit)) if shared else None
 
 
-def _shared_modes(fit: Fit) -> Array:
+def _shared_modes(fit: BasisEstimate) -> Array:
     """The sandwich covariance of knots that minimise the total RSS of unequally noisy series."""
     total = functools.partial(jnp.sum, axis=range(fit.status.ndim), keepdims=True)
-    moves = _each(fit, longest_moves, fit._breaks, total(fit.n_points))
-    information = _refit_after(fit, Estimator().posterior(fit), moves)[1]
+    moves = _each(fit, longest_moves, fit.breaks, total(fit.n_points))
+    information = _refit_after(fit, fit.posterior().root, moves)[1]
     noise = _noise_variance(fit)
     loudest = noise.max().reshape((1,) * noise.ndim)
     spread = total(information * divide_or_zero(noise, loudest)[..., None, None])
@@ -178,18 +189,20 @@ def _modes(information: Array, noise: Array, *changes: Array) -> list[Array]:
     return [einsum("ij,jk->ik", root, change) for change in changes]
 
 
-def _noise_variance(fit: Fit) -> Array:
-    freedom = fit.n_points - jnp.where(fit._failed, 0, fit.edf)
-    return jnp.where(fit._failed, 0, fit.rss) / jnp.maximum(freedom, 1)
+def _noise_variance(fit: BasisEstimate) -> Array:
+    freedom = fit.n_points - jnp.where(fit.failed, 0, fit.edf)
+    return jnp.where(fit.failed, 0, fit.sums().rss) / jnp.maximum(freedom, 1)
 
 
-def _refit_after(fit: Fit, fixed: Posterior, moves: Array) -> tuple[Array, Array]:
-    assert isinstance(fixed, BandPosterior)
-    kernel = functools.partial(refit_after, fit._basis.space)
-    arrays = fit._points, fit._breaks, fit._coefficients, fit._failed, fixed.root, moves
-    footprint = fit._basis.n_knots * fit._points.x.shape[-1]
-    return _each(fit, kernel, *arrays, footprint=footprint)
+def _refit_after(fit: BasisEstimate, root: Array, moves: Array) -> tuple[Array, Array]:
+    kernel = functools.partial(refit_after, fit.basis.space)
+    arrays = fit.points, fit.breaks, fit.coefficients, fit.failed, root, moves
+    return _each(fit, kernel, *arrays, footprint=fit.basis.n_knots * fit.points.x.shape[-1])
 
 
-def _each(fit: Fit, kernel: Any, *arrays: Any, **options: Any) -> Any:
-    return map_series(kernel, *arrays, rank=fit.status.ndim, dtype=fit.edf.dtype, **options)
+def _each(
+    fit: BasisEstimate, kernel: Callable[..., Result], *arrays: PyTree, footprint: int | None = None
+) -> Result:
+    return map_series(
+        kernel, *arrays, rank=fit.status.ndim, dtype=fit.edf.dtype, footprint=footprint
+    )

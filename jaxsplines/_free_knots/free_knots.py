@@ -2,22 +2,29 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array, lax
 
 from jaxsplines._backend.series_map import map_series
-from jaxsplines._data.arrays import float_dtype, is_traced, to_device, whole_number, with_rank
+from jaxsplines._data.arrays import (
+    ArrayInput,
+    array_module,
+    float_dtype,
+    to_device,
+    whole_number,
+    with_rank,
+)
 from jaxsplines._data.points import Points
 from jaxsplines._data.pytrees import replace
 from jaxsplines._data.report import report
 from jaxsplines._data.samples import as_samples
 from jaxsplines._data.status import Status, flag
-from jaxsplines._fit.regression import fit_task
+from jaxsplines._fit.basis_estimate import fit_in_basis
+from jaxsplines._fit.task import Task, prepare
 from jaxsplines._free_knots.changes import standardise
 from jaxsplines._free_knots.descent import NEGLIGIBLE_RSS, in_order, settle, where_rows
 from jaxsplines._free_knots.estimate import Found, KnotHistory, fit_found
@@ -31,7 +38,6 @@ from jaxsplines._free_knots.search import (
     walk,
 )
 from jaxsplines._results.fit import Fit
-from jaxsplines._results.task import Task, prepare
 from jaxsplines._splines.basis import Basis, require_basis
 
 GAUSS_NEWTON_STEPS = 100
@@ -48,11 +54,11 @@ class _Settings(NamedTuple):
 
 
 def fit_free_knots(
-    x: Any,
-    y: Any,
+    x: ArrayInput,
+    y: ArrayInput,
     basis: Basis,
     *,
-    weights: Any = None,
+    weights: ArrayInput | None = None,
     optimizer: optax.GradientTransformation | None = None,
     steps: int | None = None,
     search: bool = True,
@@ -108,14 +114,14 @@ def fit_free_knots(
             "will still make a jump where the data have one."
         )
     if task.basis.n_knots == 0:
-        result = fit_task(task)
+        result = Fit(fit_in_basis(task))
     else:
-        result = fit_found(task, _find(settings, task), shared=settings.shared)
+        result = Fit(fit_found(task, _find(settings, task), shared=settings.shared))
     report(result.status)
     return result
 
 
-def _placed_on_all(x: Any, y: Any, weights: Any, basis: Basis) -> Basis:
+def _placed_on_all(x: ArrayInput, y: ArrayInput, weights: ArrayInput | None, basis: Basis) -> Basis:
     """The basis placed on the x of all series together."""
     if any(leaf.size > leaf.shape[-1] for leaf in jax.tree.leaves(basis)):
         raise ValueError("shared=True needs one domain and one set of knots, not one per series.")
@@ -124,7 +130,7 @@ def _placed_on_all(x: Any, y: Any, weights: Any, basis: Basis) -> Basis:
     x, y, weights = as_samples(x, y, weights)
     dtype = float_dtype(x, y, weights)
     if weights is not None:
-        module: Any = jnp if is_traced(weights) else np
+        module = array_module(weights)
         rank = max(x.ndim, weights.ndim) - 1
         x, used = with_rank(x, rank), with_rank(module.asarray(weights), rank) > 0
         used = used.any(tuple(a for a in range(rank) if x.shape[a] == 1), keepdims=True)

@@ -1,20 +1,26 @@
 """The RSS of a least-squares spline, as a function that is cheap to differentiate."""
 
-from typing import Any
-
 import jax
 from jax import Array
 
 from jaxsplines._bspline.space import Space
+from jaxsplines._data.arrays import ArrayInput
 from jaxsplines._data.points import Points
 from jaxsplines._data.report import report
-from jaxsplines._data.status import Status, has
-from jaxsplines._fit.regression import fit_task, solve, sums_at_optimum
-from jaxsplines._results.task import Task, prepare
+from jaxsplines._fit.basis_estimate import fit_in_basis
+from jaxsplines._fit.task import Task, prepare
+from jaxsplines._solve.families import GAUSSIAN
+from jaxsplines._solve.fitted_spline import sums_at_optimum
+from jaxsplines._solve.model import Inputs
+from jaxsplines._solve.roughness import Knots
+from jaxsplines._solve.solve import solve
+from jaxsplines._solve.spline_model import SplineModel
 from jaxsplines._splines.basis import Basis
 
 
-def knot_loss(x: Any, y: Any, basis: Basis, *, weights: Any = None) -> Array:
+def knot_loss(
+    x: ArrayInput, y: ArrayInput, basis: Basis, *, weights: ArrayInput | None = None
+) -> Array:
     """`min over c of sum(w * (y - basis(x) @ c)**2)` for each series: the `rss` of `fit`.
 
     The RSS is stationary in the coefficients, so its gradient needs no derivative of the solve.
@@ -36,12 +42,12 @@ def knot_loss(x: Any, y: Any, basis: Basis, *, weights: Any = None) -> Array:
 
 @jax.jit
 def _knot_loss(task: Task) -> tuple[Array, Array]:
-    fit = fit_task(task)
-    return fit.rss, fit.status
+    estimate = fit_in_basis(task)
+    return estimate.masked(estimate.sums().rss), estimate.status
 
 
 def least_rss(space: Space, points: Points, breaks: Array) -> Array:
     """Each series' least RSS, which is 0 if it failed."""
-    solution = solve(space, points, breaks)
-    failed = has(solution.status, Status.FAILED)
-    return sums_at_optimum(space, points, breaks, solution.coefficients, failed).rss
+    model, inputs = SplineModel(GAUSSIAN, space), Inputs(points, Knots(breaks))
+    solution = solve(model, inputs)
+    return sums_at_optimum(model, inputs, solution.results, solution.screening.status).rss

@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsplines._backend.series_map import map_series
-from jaxsplines._bspline.space import Space
 from jaxsplines._bspline.tails import Tails
+from jaxsplines._data.accuracy import largest_overshoot
 from jaxsplines._data.arrays import (
     AnyArray,
     ArrayInput,
@@ -31,11 +31,10 @@ from jaxsplines._data.axis import Axis
 from jaxsplines._data.report import report
 from jaxsplines._data.samples import as_samples
 from jaxsplines._data.status import Status, flag, has
+from jaxsplines._fit.rounding import flag_coarse_x, flag_crowded_x
 from jaxsplines._interpolate import collocation
 from jaxsplines._interpolate.cubic import cubic_coefficients
 from jaxsplines._interpolate.nodes import Boundary, Nodes, as_nodes, differ
-from jaxsplines._results.rounding import flag_coarse_x, flag_crowded_x
-from jaxsplines._solve.least_squares import accuracy_limits
 from jaxsplines._solve.ragged_periodic import RaggedCycle
 from jaxsplines._splines.spline import MAX_DEGREE, TAILS, Spline, spline_on_axis
 
@@ -140,7 +139,7 @@ class _Interpolation:
         first, last, ends = nodes.y[:, :1], nodes.y[:, -1:], nodes.x[:, :: x.shape[1] - 1]
         variance = ((nodes.y - first) ** 2).mean(axis=1, keepdims=True)
         # Coefficients far larger than the spread of y cancel when the curve is evaluated.
-        growth = accuracy_limits(Space(self.degree, 1), self.dtype).swing
+        growth = largest_overshoot(self.degree, self.dtype)
         bounded = jnp.abs(coefficients - first) <= growth * jnp.sqrt(lax.stop_gradient(variance))
         status = flag(~bounded.all(axis=1), Status.ILL_CONDITIONED)
         if self.dtype == np.float32:

@@ -1,6 +1,6 @@
 """The estimators of `jaxsplines.sklearn`."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
@@ -19,13 +19,15 @@ from sklearn.utils.validation import (
     validate_data,
 )
 
-from jaxsplines._data.arrays import as_array
+from jaxsplines._data.arrays import AnyArray, ArrayInput, as_array
+from jaxsplines._data.columns import Columns
 from jaxsplines._data.report import postponed_reports, report
-from jaxsplines._fit.regression import fit
+from jaxsplines._fit.fit import fit
 from jaxsplines._free_knots.free_knots import fit_free_knots
 from jaxsplines._io.precision import for_current_mode
 from jaxsplines._results.fit import Fit
 from jaxsplines._smooth.smooth import smooth
+from jaxsplines._solve.criteria import Criterion
 from jaxsplines._splines.basis import Basis, require_basis
 
 _FLOATS = (np.float64, np.float32)
@@ -60,13 +62,13 @@ class SplineFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         self,
         basis: Basis,
         *,
-        x: Any = None,
-        lam: float | str | None = None,
+        x: ArrayInput | None = None,
+        lam: float | Criterion | None = None,
         free_knots: bool = False,
     ) -> None:
         self.basis, self.x, self.lam, self.free_knots = basis, x, lam, free_knots
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Columns, y: object = None) -> Self:
         """Fix the knots for `(series, n)` rows. y is ignored."""
         _check_settings(self.basis, self.lam)
         X = validate_data(
@@ -87,7 +89,7 @@ class SplineFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         self._n_features_out = basis.size
         return self
 
-    def transform(self, X: Any) -> np.ndarray:
+    def transform(self, X: Columns) -> np.ndarray:
         """The `(series, basis_.size)` coefficients; NaN for a row that cannot be fitted."""
         check_is_fitted(self)
         X = validate_data(self, X, dtype=_FLOATS, ensure_all_finite="allow-nan", reset=False)
@@ -98,7 +100,7 @@ class SplineFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         report(jax.device_put(np.asarray(result.status)[: len(X)]), " among the rows of X")
         return coefficients.astype(X.dtype)
 
-    def inverse_transform(self, X: Any) -> np.ndarray:
+    def inverse_transform(self, X: Columns) -> np.ndarray:
         """The `(series, n)` smooth rows that have these coefficients."""
         check_is_fitted(self)
         X = check_array(X, dtype=_FLOATS, ensure_all_finite="allow-nan")
@@ -139,13 +141,13 @@ class SplineRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self,
         basis: Basis | None = None,
         *,
-        lam: float | str | None = None,
+        lam: float | Criterion | None = None,
         free_knots: bool = False,
         column: int | str | None = None,
     ) -> None:
         self.basis, self.lam, self.free_knots, self.column = basis, lam, free_knots, column
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Columns, y: AnyArray, sample_weight: ArrayInput | None = None) -> Self:
         """Fit `(n,)` or `(n, outputs)` responses."""
         _check_settings(self.basis, self.lam, needs_basis=self.free_knots)
         validate_data(self, X, y, skip_check_array=True)
@@ -173,7 +175,7 @@ class SplineRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             result = jax.device_put(self._fit).compact()
         return for_current_mode(result)
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Columns) -> np.ndarray:
         """The curve at the predictor, `(n,)` or `(n, outputs)`."""
         check_is_fitted(self)
         x = self._predictor(X, least=1)
@@ -190,7 +192,7 @@ class SplineRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         tags.regressor_tags.poor_score = True  # The checks' signal is spread over ten columns.
         return tags
 
-    def _predictor(self, X: Any, least: int) -> np.ndarray:
+    def _predictor(self, X: Columns, least: int) -> np.ndarray:
         options = {"dtype": None, "ensure_all_finite": False, "ensure_min_samples": least}
         # A table's other columns may be of any kind.
         X = X if hasattr(X, "columns") else check_array(X, **options, estimator=self)
@@ -202,13 +204,13 @@ class SplineRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return _positions(_safe_indexing(X, self.column or 0, axis=1), "X")
 
 
-def _positions(values: Any, name: str) -> np.ndarray:
+def _positions(values: ArrayInput, name: str) -> np.ndarray:
     """A copy as dates, or else as float64, which sets the precision of the fit."""
     x = np.array(as_array(values, name, dates=True))
     return x if x.dtype.kind == "M" else x.astype(np.float64)
 
 
-def _check_settings(basis: Any, lam: Any, needs_basis: bool = True) -> None:
+def _check_settings(basis: Basis | None, lam: AnyArray, needs_basis: bool = True) -> None:
     if needs_basis or basis is not None:
         require_basis(basis)
     if basis is not None and basis.batch_shape:
@@ -217,21 +219,23 @@ def _check_settings(basis: Any, lam: Any, needs_basis: bool = True) -> None:
         raise ValueError(f"lam must be one number or the name of a criterion, got {lam!r}.")
 
 
-def _weights(sample_weight: Any, x: np.ndarray) -> np.ndarray:
+def _weights(sample_weight: ArrayInput, x: np.ndarray) -> np.ndarray:
     weights = check_array(sample_weight, ensure_2d=False, input_name="sample_weight")
     if weights.shape != x.shape:
         raise ValueError(f"sample_weight has shape {weights.shape}, but needs shape {x.shape}.")
     return weights.astype(np.float64)
 
 
-def _padded(array: np.ndarray, fill: Any) -> np.ndarray:
+def _padded(array: np.ndarray, fill: float | None) -> np.ndarray:
     """Add rows up to a round number, so that the folds of a search share one compilation."""
     step = max(_SHORTEST_PADDING, 1 << max(len(array).bit_length() - 3, 0))
     padding = np.full((-len(array) % step, *array.shape[1:]), np.array(fill).astype(array.dtype))
     return np.concatenate([array, padding]) if len(padding) else array
 
 
-def _fit(x: Any, y: Any, basis: Basis | None, weights: Any, lam: float | str | None) -> Fit:
+def _fit(
+    x: AnyArray, y: AnyArray, basis: Basis | None, weights: AnyArray, lam: float | Criterion | None
+) -> Fit:
     if isinstance(lam, str):
         return smooth(x, y, basis, weights=weights, criterion=lam)
     if lam is None and basis is not None:

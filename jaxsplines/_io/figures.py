@@ -9,13 +9,16 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
+from matplotlib.typing import ColorType
 
 from jaxsplines._additive.result import AdditiveFit
-from jaxsplines._data.arrays import as_array, whole_number
+from jaxsplines._data.arrays import AnyArray, ArrayInput, BatchIndex, as_array, whole_number
 from jaxsplines._data.status import Status
 from jaxsplines._io.grids import grid_over
 from jaxsplines._io.long_form import PaddedSeries
+from jaxsplines._io.tidy import Labels
 from jaxsplines._results.fit import Fit
+from jaxsplines._results.intervals import BandKind
 from jaxsplines._select.select import Selection
 from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.spline import Spline
@@ -47,9 +50,9 @@ def curve(
     fit: Fit | Spline,
     ax: Axes | None = None,
     *,
-    x: Any = None,
+    x: ArrayInput | None = None,
     level: float | None = 0.95,
-    kind: str = "confidence",
+    kind: BandKind = "confidence",
     data: bool = True,
     knots: bool = True,
     **line: Any,
@@ -76,13 +79,13 @@ def curve(
 
 def panels(
     fit: Fit | Spline,
-    series: Any = None,
-    axes: Any = None,
+    series: Labels = None,
+    axes: np.ndarray | None = None,
     *,
     count: int = 12,
-    x: Any = None,
+    x: ArrayInput | None = None,
     level: float | None = 0.95,
-    kind: str = "confidence",
+    kind: BandKind = "confidence",
     data: bool = True,
     knots: bool = True,
     **line: Any,
@@ -132,7 +135,9 @@ def panels(
     return axes
 
 
-def basis(basis: Basis, ax: Axes | None = None, *, x: Any = None, derivative: int = 0) -> Axes:
+def basis(
+    basis: Basis, ax: Axes | None = None, *, x: ArrayInput | None = None, derivative: int = 0
+) -> Axes:
     """Each function of a basis, or its derivative, with the knots marked.
 
     Args:
@@ -155,7 +160,7 @@ def basis(basis: Basis, ax: Axes | None = None, *, x: Any = None, derivative: in
 
 
 def scores(
-    selection: Selection, ax: Axes | None = None, *, labels: Sequence[Any] | None = None
+    selection: Selection, ax: Axes | None = None, *, labels: Sequence[object] | None = None
 ) -> Axes:
     """Each candidate's score and standard error, the one-SE line, and the choice.
 
@@ -165,9 +170,9 @@ def scores(
         labels: A number or a name for each candidate; by default its number of coefficients.
     """
     _require(selection, Selection)
-    if selection._pooled is None:
+    if selection.pooled_scores is None:
         _require_single(selection, "selection")
-    results = selection._pooled or (selection.scores, selection.standard_errors)
+    results = selection.pooled_scores or (selection.scores, selection.standard_errors)
     values, errors = (np.asarray(a).reshape(-1, len(selection.sizes))[0] for a in results)
     x = selection.sizes if labels is None else np.asarray(labels)
     if x.shape != values.shape:
@@ -222,7 +227,9 @@ def knot_paths(fit: Fit, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def terms(fit: AdditiveFit, axes: Any = None, *, level: float | None = 0.95) -> np.ndarray:
+def terms(
+    fit: AdditiveFit, axes: np.ndarray | None = None, *, level: float | None = 0.95
+) -> np.ndarray:
     """Each term of an additive model with its band, on the link scale.
 
     Args:
@@ -251,14 +258,16 @@ def terms(fit: AdditiveFit, axes: Any = None, *, level: float | None = 0.95) -> 
     return axes[: len(fit.terms)]
 
 
-def _require(value: Any, *kinds: type) -> None:
+def _require(value: object, *kinds: type) -> None:
     if not isinstance(value, kinds):
         wanted = " or ".join(kind.__name__ for kind in kinds)
         hint = " Draw an additive model with plot.terms." * isinstance(value, AdditiveFit)
         raise TypeError(f"Expected a {wanted}, got {type(value).__name__}.{hint}")
 
 
-def _require_single(result: Any, name: str, alternative: str = "") -> None:
+def _require_single(
+    result: Fit | AdditiveFit | Selection | Spline | Basis, name: str, alternative: str = ""
+) -> None:
     if result.batch_shape:
         raise ValueError(
             f"This draws one series, but the {name} is a batch of shape {result.batch_shape}. "
@@ -284,11 +293,11 @@ def _new_grid(count: int, **sharing: Any) -> np.ndarray:
     return axes[:count]
 
 
-def _on_host(pair: tuple[Any, Any]) -> tuple[np.ndarray, np.ndarray]:
+def _on_host(pair: tuple[AnyArray, AnyArray]) -> tuple[np.ndarray, np.ndarray]:
     return np.asarray(pair[0]), np.asarray(pair[1])
 
 
-def _grid(x: Any, domain: np.ndarray, knots: np.ndarray) -> np.ndarray:
+def _grid(x: ArrayInput | None, domain: np.ndarray, knots: np.ndarray) -> np.ndarray:
     """The caller's points in order, or else points that catch every kink and jump."""
     if x is not None:
         points = np.asarray(as_array(x, "x", dates=True))
@@ -304,7 +313,12 @@ def _grid(x: Any, domain: np.ndarray, knots: np.ndarray) -> np.ndarray:
 
 
 def _curves(
-    fit: Fit | Spline, x: Any, level: float | None, kind: str, data: bool, knots: bool
+    fit: Fit | Spline,
+    x: ArrayInput | None,
+    level: float | None,
+    kind: BandKind,
+    data: bool,
+    knots: bool,
 ) -> _Curves:
     if isinstance(fit, Spline):
         domain, positions = fit.domain, fit.knot_vector[..., fit.degree + 1 : -fit.degree - 1]
@@ -315,23 +329,26 @@ def _curves(
     band = points = None
     if isinstance(fit, Fit):
         band = None if level is None else _on_host(fit.interval(grid, level, kind))
-        points = _data_of(fit) if data and fit._data is not None else None
+        points = _data_of(fit) if data and fit.estimate.data is not None else None
     marks = np.broadcast_to(positions, y.shape[:-1] + positions.shape[-1:]) if knots else None
     return _Curves(np.broadcast_to(grid, y.shape), y, band, marks, points)
 
 
 def _data_of(fit: Fit) -> tuple[np.ndarray, np.ndarray]:
     """The present points, with x in the caller's units, and y at the curve's offset of zero."""
-    offsets, y, weights = map(np.asarray, fit._points)
-    x, y = fit._basis.known_axis.restore(offsets), np.where(weights > 0, y, np.nan)
-    if fit._offset is not None and fit.family != "gaussian":
-        scaled = y * np.exp(-np.asarray(fit._offset, np.float64))
-        y = scaled if fit.family == "poisson" else scaled / (1 - y + scaled)
+    estimate, family = fit.estimate, fit.estimate.family
+    (offsets, y, weights), offset = estimate.points, estimate.require_data("points").offset
+    if offset is not None and not family.is_quadratic:
+        y = family.mean(family.link(y) - offset)
+    x, shown = (
+        estimate.basis.known_axis.restore(np.asarray(offsets)),
+        np.where(weights > 0, y, np.nan),
+    )
     shape = fit.batch_shape + x.shape[-1:]
-    return np.broadcast_to(x, shape), np.broadcast_to(y, shape)
+    return np.broadcast_to(x, shape), np.broadcast_to(shown, shape)
 
 
-def _draw(ax: Axes, curves: _Curves, index: Any, line: dict[str, Any]) -> None:
+def _draw(ax: Axes, curves: _Curves, index: BatchIndex, line: dict[str, Any]) -> None:
     x = curves.x[index]
     (drawn,) = ax.plot(x, curves.y[index], **line)
     color = drawn.get_color()
@@ -347,7 +364,7 @@ def _draw(ax: Axes, curves: _Curves, index: Any, line: dict[str, Any]) -> None:
     _format_dates(ax, x)
 
 
-def _draw_band(ax: Axes, x: np.ndarray, ends: np.ndarray, color: Any) -> None:
+def _draw_band(ax: Axes, x: np.ndarray, ends: np.ndarray, color: ColorType) -> None:
     """A band that widens the view only so far, since a vague one would flatten the curve."""
     limits = ax.dataLim.frozen()
     ax.fill_between(x, *ends, color=color, zorder=1.5, alpha=0.25, linewidth=0)
@@ -356,14 +373,16 @@ def _draw_band(ax: Axes, x: np.ndarray, ends: np.ndarray, color: Any) -> None:
         ax.dataLim.intervaly = np.clip(ax.dataLim.intervaly, limits.y0 - reach, limits.y1 + reach)
 
 
-def _draw_levels(ax: Axes, names: list[str], y: np.ndarray, band: Any) -> None:
+def _draw_levels(
+    ax: Axes, names: list[str], y: np.ndarray, band: tuple[np.ndarray, np.ndarray] | None
+) -> None:
     ax.errorbar(names, y, None if band is None else np.abs(band - y), fmt="o", capsize=3)
     ax.margins(x=0.5 / len(names))
     if sum(map(len, names)) > 24:
         plt.setp(ax.get_xticklabels(), rotation=35, ha="right", rotation_mode="anchor")
 
 
-def _mark_knots(ax: Axes, knots: np.ndarray, color: Any) -> None:
+def _mark_knots(ax: Axes, knots: np.ndarray, color: ColorType) -> None:
     edge, bottom = ax.get_xaxis_transform(), np.zeros(len(knots))
     ax.plot(knots, bottom, "|", color=color, markersize=14, markeredgewidth=1.4, transform=edge)
 

@@ -2,35 +2,29 @@
 
 from typing import Any
 
-import jax
-import numpy as np
-
-from jaxsplines._additive.model import Rows
+from jaxsplines._additive.estimate import AdditiveEstimate, Rows
 from jaxsplines._additive.result import AdditiveFit
 from jaxsplines._additive.terms import Label
 from jaxsplines._bspline.tails import Tails
-from jaxsplines._data.arrays import is_traced
 from jaxsplines._data.axis import Axis
+from jaxsplines._data.points import Data
 from jaxsplines._data.pytrees import assemble
-from jaxsplines._fit.constraints import ConstrainedEstimator
-from jaxsplines._fit.generalised import FamilyEstimator
-from jaxsplines._fit.penalised import PenalisedEstimator, PenalisedPosterior
-from jaxsplines._fit.regression import LeastSquares
-from jaxsplines._free_knots.estimate import KnotEstimator, KnotHistory, KnotPosterior
+from jaxsplines._fit.basis_estimate import BasisEstimate
+from jaxsplines._free_knots.estimate import KnotEstimate, KnotHistory, KnotPosterior
 from jaxsplines._io.file_format import RECORDS, Record, map_children
-from jaxsplines._results.estimator import BandPosterior, Estimator
-from jaxsplines._results.fit import Fit, _Kept
-from jaxsplines._results.task import Data
+from jaxsplines._results.estimate import CurveEstimate
+from jaxsplines._results.fit import Fit, Kept
 from jaxsplines._select.select import Selection
-from jaxsplines._smooth.exact import Curve
-from jaxsplines._smooth.exact_fit import ExactEstimator, ExactPosterior
-from jaxsplines._solve.families import LikelihoodSums
+from jaxsplines._smooth.curve import Curve
+from jaxsplines._smooth.exact_estimate import ExactEstimate, ExactPosterior
+from jaxsplines._solve.families import as_family
+from jaxsplines._solve.fitted_spline import BandPosterior
 from jaxsplines._solve.lam import Lam
+from jaxsplines._solve.roughness import Roughness
 from jaxsplines._solve.sums import Sums
 from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.bsplines import BSplineBasis, PeriodicBasis
 from jaxsplines._splines.natural import NaturalBasis
-from jaxsplines._splines.penalty import Roughness
 from jaxsplines._splines.ragged_periodic import RaggedPeriodicBasis
 from jaxsplines._splines.spline import Spline
 from jaxsplines._splines.truncated_power import TruncatedPowerBasis
@@ -42,7 +36,15 @@ Fields = dict[str, Any]
 
 # Classes with an attribute for each field of a record, and the attributes that are named otherwise.
 _PLAIN: dict[str, tuple[type, dict[str, str]]] = {
-    "selection": (Selection, {name: f"_{name}" for name in ("best", "pooled", "fit", "sizes")}),
+    "selection": (
+        Selection,
+        {
+            "best": "choices",
+            "pooled": "pooled_scores",
+            "fit": "chosen_fit",
+            "sizes": "candidate_sizes",
+        },
+    ),
     "kan_layer": (KANLayer, {}),
     "learnable_spline": (LearnableSpline, {}),
     "grid": (Grid, {"knots": "fixed", "knot_params": "params"}),
@@ -50,8 +52,19 @@ _PLAIN: dict[str, tuple[type, dict[str, str]]] = {
     "lam": (Lam, {}),
     "history": (KnotHistory, {}),
     "curve": (Curve, {}),
+    "data": (Data, {}),
+    "sums": (Sums, {}),
+    "band_posterior": (BandPosterior, {}),
+    "knot_posterior": (KnotPosterior, {}),
     "exact_posterior": (ExactPosterior, {}),
 }
+_METHODS: dict[str, type[CurveEstimate]] = {
+    "basis": BasisEstimate,
+    "free_knots": KnotEstimate,
+    "exact": ExactEstimate,
+}
+# The attributes of those classes that a "fit" record names otherwise.
+_RECORD_NAMES = {"roughness": "penalty", "recorded": "history"}
 _BASES: dict[str, type[Basis]] = {
     "bspline": BSplineBasis,
     "natural": NaturalBasis,
@@ -60,6 +73,7 @@ _BASES: dict[str, type[Basis]] = {
     "truncated_power": TruncatedPowerBasis,
 }
 _TYPES = {cls: name for name, (cls, _) in _PLAIN.items()}
+_METHOD_NAMES = {cls: name for name, cls in _METHODS.items()}
 _KINDS = {cls: kind for kind, cls in _BASES.items()}
 
 
@@ -105,16 +119,6 @@ def _describe(node: Any) -> Any:
             return _describe_fit(node)
         case AdditiveFit():
             return _describe_additive(node)
-        case Sums(squares, _, log_weights, _):
-            half = _scaled(log_weights, 0.5)
-            return _record("sums", node, deviance=squares, pearson=squares, log_constant=half)
-        case LikelihoodSums(deviance=deviance, best_log_likelihood=constant):
-            unit = np.ones(deviance.shape, deviance.dtype)
-            return _record("sums", node, log_constant=constant, unit=_like(deviance, unit))
-        case BandPosterior():
-            return _record("band_posterior", node)
-        case KnotPosterior(fixed=BandPosterior(root=root)):
-            return _record("knot_posterior", node, root=root)
     return node
 
 
@@ -144,12 +148,6 @@ def _build(record: Record) -> Any:
             return _build_fit(fields)
         case "additive_fit":
             return _build_additive(fields)
-        case "band_posterior":
-            root, spread = fields["root"], fields["spread"]
-            return BandPosterior(root) if spread is None else PenalisedPosterior(root, spread)
-        case "knot_posterior":
-            modes = fields["knot_modes"], fields["coefficient_modes"]
-            return KnotPosterior(BandPosterior(fields["root"]), *modes)
     return record
 
 
@@ -162,128 +160,43 @@ def _axis(fields: Fields) -> Axis | None:
 
 
 def _describe_fit(fit: Fit) -> Record:
-    return _record(
-        "fit",
-        fit._kept,
-        **_describe_estimator(fit._estimator),
-        basis=fit._basis,
-        status=fit.status,
-        edf=fit.edf,
-        n_points=fit.n_points,
-        coefficients=fit._coefficients,
-        knot_counts=fit._knot_counts,
-        data=fit._data and _record("data", fit._data, offset=fit._offset),
-        family=fit.family,
-    )
+    estimate = fit.estimate
+    fields = {_RECORD_NAMES.get(key, key): value for key, value in vars(estimate).items()}
+    fields |= {"method": _METHOD_NAMES[type(estimate)], "family": fit.family}
+    return _record("fit", fit.kept, **fields)
 
 
 def _build_fit(fields: Fields) -> Fit:
-    data = offset = kept = None
-    if fields["data"] is not None:
-        samples = fields["data"].fields
-        data, offset = Data(samples["x"], samples["y"], samples["weights"]), samples["offset"]
-    if fields["sums"] is not None:
-        kept = _Kept(_build_sums(fields), fields["loocv"], fields["posterior"])
-    return Fit(
-        status=fields["status"],
-        edf=fields["edf"],
-        n_points=fields["n_points"],
-        _coefficients=fields["coefficients"],
-        _basis=fields["basis"],
-        _estimator=_build_estimator(fields),
-        _data=data,
-        _knot_counts=fields["knot_counts"],
-        _kept=kept,
-        _offset=offset,
-    )
-
-
-def _describe_estimator(estimator: Estimator) -> Fields:
-    match estimator:
-        case FamilyEstimator(linear=linear):
-            return _describe_estimator(linear)
-        case ConstrainedEstimator(free=free, bound=bound, constraint=constraint):
-            return _describe_estimator(free) | {"constraint": constraint, "binding": bound}
-        case PenalisedEstimator(weight=lam, roughness=penalty):
-            return {"method": "basis", "lam": lam, "penalty": penalty}
-        case ExactEstimator(weight=lam, curve=curve):
-            return {"method": "exact", "lam": lam, "curve": curve}
-        case KnotEstimator(recorded=history, shared_modes=modes):
-            return {"method": "free_knots", "history": history, "shared_modes": modes}
-    return {"method": "basis"}
-
-
-def _build_estimator(fields: Fields) -> Estimator:
-    match fields:
-        case {"method": "exact"}:
-            return ExactEstimator(fields["lam"], fields["curve"])
-        case {"method": "free_knots"}:
-            return KnotEstimator(fields["history"], fields["shared_modes"])
-        case {"method": method} if method != "basis":
-            raise ValueError(f"the format has no method {method!r}")
-        case {"family": "gaussian", "penalty": None, "constraint": None}:
-            return LeastSquares()
-    penalty, constraint, family = fields["penalty"], fields["constraint"], fields["family"]
-    estimator = Estimator() if penalty is None else PenalisedEstimator(fields["lam"], penalty)
-    if constraint is not None:
-        estimator = ConstrainedEstimator(estimator, fields["binding"], constraint)
-    return estimator if family == "gaussian" else FamilyEstimator(estimator, family)
+    cls = _METHODS[fields["method"]]
+    values = {key: fields[_RECORD_NAMES.get(key, key)] for key in cls.__dataclass_fields__}
+    estimate = assemble(cls, **values | {"family": as_family(fields["family"])})
+    kept = Kept(*(fields[key] for key in Kept._fields))
+    return Fit(estimate, None if kept.sums is None else kept)
 
 
 def _describe_additive(fit: AdditiveFit) -> Record:
-    columns = [None] * len(fit._labels) if fit._rows is None else fit._rows.columns
+    estimate, data = fit.estimate, fit.estimate.data
+    columns = [None] * len(estimate.labels) if data is None else data.columns
+    parts = zip(estimate.labels, estimate.bases, estimate.lams, columns, strict=True)
     terms = tuple(
         _record("term", label, basis=basis, penalty=label.roughness, lam=lam, x=x)
-        for label, basis, lam, x in zip(fit._labels, fit._bases, fit._lams, columns, strict=True)
+        for label, basis, lam, x in parts
     )
-    return _record(
-        "additive_fit",
-        fit,
-        terms=terms,
-        coefficients=fit._coefficients,
-        spread=fit._spread,
-        term_edf=fit._term_edf,
-        data=fit._rows and _record("data", fit._rows),
-        sums=fit._sums,
-        loocv=fit._kept_loocv,
-    )
+    others = {"data": data and _record("data", data), "loocv": fit.kept_loocv}
+    return _record("additive_fit", estimate, terms=terms, family=fit.family, **others)
 
 
 def _build_additive(fields: Fields) -> AdditiveFit:
     def of_terms(name: str) -> tuple[Any, ...]:
         return tuple(term.fields[name] for term in fields["terms"])
 
-    data = fields["data"] and fields["data"].fields
-    return AdditiveFit(
-        status=fields["status"],
-        edf=fields["edf"],
-        n_points=fields["n_points"],
-        _coefficients=fields["coefficients"],
-        _spread=fields["spread"],
-        _term_edf=fields["term_edf"],
-        _lams=of_terms("lam"),
-        _sums=_build_sums(fields),
-        _bases=of_terms("basis"),
-        _labels=tuple(map(Label, *map(of_terms, ("name", "kind", "levels", "penalty")))),
-        family=fields["family"],
-        _rows=data and Rows(of_terms("x"), data["y"], data["weights"], data["offset"]),
-        _kept_loocv=fields["loocv"],
+    plain = ("status", "edf", "n_points", "coefficients", "spread", "term_edf", "sums")
+    estimate = AdditiveEstimate(
+        **{key: fields[key] for key in plain},
+        family=as_family(fields["family"]),
+        lams=of_terms("lam"),
+        bases=of_terms("basis"),
+        labels=tuple(map(Label, *map(of_terms, ("name", "kind", "levels", "penalty")))),
+        data=fields["data"] and Rows(of_terms("x"), *fields["data"][1:]),
     )
-
-
-def _build_sums(fit: Fields) -> Sums | LikelihoodSums:
-    sums = fit["sums"].fields
-    squares = sums["residual_squares"], sums["total_squares"]
-    if fit["family"] == "gaussian":
-        return Sums(*squares, _scaled(sums["log_constant"], 2), sums["unit"])
-    return LikelihoodSums(*squares, sums["deviance"], sums["pearson"], sums["log_constant"])
-
-
-def _scaled(array: Any, factor: float) -> Any:
-    """Multiply on the host, which compiles nothing."""
-    return array * factor if is_traced(array) else _like(array, np.asarray(array) * factor)
-
-
-def _like(model: Any, values: np.ndarray) -> Any:
-    with jax.enable_x64(True):
-        return jax.device_put(values) if isinstance(model, jax.Array) else np.asarray(values)
+    return AdditiveFit(estimate, fields["loocv"])

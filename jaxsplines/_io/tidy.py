@@ -1,17 +1,22 @@
 """A batch of fits as tables with one row a series, or one row a point of a curve."""
 
 import math
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
 from jaxsplines._additive.result import AdditiveFit
-from jaxsplines._data.arrays import as_array, whole_number
+from jaxsplines._data.arrays import AnyArray, ArrayInput, as_array, whole_number
+from jaxsplines._data.columns import Column, Columns
 from jaxsplines._data.status import Status
 from jaxsplines._io import columns
 from jaxsplines._io.grids import grid_over
 from jaxsplines._io.long_form import PaddedSeries
 from jaxsplines._results.fit import Fit
+from jaxsplines._results.intervals import BandKind
+
+Labels: TypeAlias = PaddedSeries | Column
+"""What names the series of a batch."""
 
 _STATISTICS = (
     *("n_points", "n_knots", "edf", "lam", "rss", "deviance", "sigma", "r_squared"),
@@ -19,7 +24,7 @@ _STATISTICS = (
 )
 
 
-def statistics_table(fit: Fit | AdditiveFit, series: Any = None) -> Any:
+def statistics_table(fit: Fit | AdditiveFit, series: Labels = None) -> Columns:
     """A table with one row a series: its id, its flags by name, and its scalar statistics.
 
     Args:
@@ -51,12 +56,12 @@ def statistics_table(fit: Fit | AdditiveFit, series: Any = None) -> Any:
 
 def curve_table(
     fit: Fit,
-    series: Any = None,
+    series: Labels = None,
     *,
-    x: Any = 50,
+    x: int | ArrayInput = 50,
     level: float | None = 0.95,
-    kind: str = "confidence",
-) -> Any:
+    kind: BandKind = "confidence",
+) -> Columns:
     """A table with one row a point of each curve: id, x, `fitted`, `lower` and `upper`.
 
     Args:
@@ -71,7 +76,7 @@ def curve_table(
         raise TypeError("An additive model has no one curve. Call it, or its .terms, with values.")
     labels, points = _labels(fit, series), as_array(x, "x", dates=True)
     if points.ndim == 0:
-        points = grid_over(fit.basis.domain, whole_number(x, "The count of points x", 1))
+        points = grid_over(fit.basis.domain, whole_number(points[()], "The count of points x", 1))
     values = {"fitted": np.asarray(fit(points))}
     shape = (*fit.batch_shape, points.shape[-1])
     if values["fitted"].shape != shape:
@@ -88,7 +93,7 @@ def curve_table(
     return _beside(_joined(repeated, positions.to_frame()), flat).to_native()
 
 
-def _labels(fit: Fit | AdditiveFit, series: Any) -> Any:
+def _labels(fit: Fit | AdditiveFit, series: Labels) -> columns.Frame:
     """A table that names each series of the flattened batch."""
     if not isinstance(fit, Fit | AdditiveFit):
         raise TypeError(f"Expected a Fit, got {type(fit).__name__}.")
@@ -99,7 +104,7 @@ def _labels(fit: Fit | AdditiveFit, series: Any) -> Any:
         return nw.from_dict(dict(zip(names, numbers, strict=True)), backend="pandas")
 
     keys = series.id_table if isinstance(series, PaddedSeries) else _as_keys(series)
-    variables: Any = series.source.y_name if isinstance(series, PaddedSeries) else None
+    variables = series.source.y_name if isinstance(series, PaddedSeries) else None
     # One column picked from the fit of several, as `fit[0]`, needs no name.
     if (batch or (1,)) == (len(keys),):
         return keys
@@ -109,7 +114,7 @@ def _labels(fit: Fit | AdditiveFit, series: Any) -> Any:
     return _beside(keys[np.tile(np.arange(len(keys)), len(variables))], {"variable": names})
 
 
-def _as_keys(series: Any) -> Any:
+def _as_keys(series: Column) -> columns.Frame:
     nw = columns.narwhals()
     if nw.dependencies.is_pandas_index(series) and series.nlevels > 1:
         series = series.to_frame(index=False)
@@ -121,7 +126,7 @@ def _as_keys(series: Any) -> Any:
     return nw.from_dict({getattr(series, "name", None) or "series": list(series)}, backend="pandas")
 
 
-def _positions(points: np.ndarray, like: Any, backend: Any) -> Any:
+def _positions(points: np.ndarray, like: Column, backend: object) -> columns.Column:
     """x as a column, with the name and the time zone of the column `like`, or as its duration."""
     nw = columns.narwhals()
     if points.dtype.kind == "M":
@@ -133,11 +138,11 @@ def _positions(points: np.ndarray, like: Any, backend: Any) -> Any:
     return positions.dt.replace_time_zone("UTC").dt.convert_time_zone(zone) if zone else positions
 
 
-def _beside(table: Any, values: dict[str, Any]) -> Any:
+def _beside(table: columns.Frame, values: dict[str, AnyArray]) -> columns.Frame:
     return _joined(table, columns.narwhals().from_dict(values, backend=table.implementation))
 
 
-def _joined(left: Any, right: Any) -> Any:
+def _joined(left: columns.Frame, right: columns.Frame) -> columns.Frame:
     nw = columns.narwhals()
     if taken := [name for name in left.columns if name in right.columns]:
         raise ValueError(f"The result has a column {taken[0]!r} of its own, so rename yours.")

@@ -1,13 +1,18 @@
-"""Small dense symmetric matrices, `(series, size, size)`, without LAPACK."""
+"""Factor and invert small dense symmetric matrices, `(series, size, size)`, without LAPACK.
 
-from collections.abc import Callable
+An unknown whose pivot vanishes is determined by the earlier ones. It is left out, as R's `lm` does
+with aliased columns, so that a singular matrix gives a finite answer.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._backend.arithmetic import divide_or_zero, einsum
+from jaxsplines._backend.arithmetic import divide_or_zero, einsum, pad_axis
+from jaxsplines._backend.tangents import no_change
 
 _LEAST_RELATIVE_PIVOT = 1e-15
 
@@ -33,6 +38,8 @@ class Inverse(NamedTuple):
     matrix: Array
     log_determinant: Array
     """Of the matrix that was inverted."""
+    kept: Array
+    """`(series, size)`: the unknowns that were not left out."""
 
 
 def diagonal(matrix: Array) -> Array:
@@ -44,6 +51,27 @@ def multiply(matrix: Array, vector: Array) -> Array:
     if len(matrix) == 1:
         return einsum("ij,js->is", matrix[0], vector)
     return (matrix * vector.T[:, None]).sum(axis=2).T
+
+
+def side_by_side(parts: Sequence[Array], first: float = 1) -> Array:
+    """Join `(..., k)` arrays along the last axis, after one column that holds `first`."""
+    leading = jnp.broadcast_shapes(*(part.shape[:-1] for part in parts))
+    parts = [jnp.broadcast_to(part, (*leading, part.shape[-1])) for part in parts]
+    return jnp.concatenate([jnp.full((*leading, 1), first, parts[0].dtype), *parts], axis=-1)
+
+
+def block_diagonal(parts: Sequence[Array], corner: float) -> Array:
+    """Join `(series, rows, columns)` matrices corner to corner, after the one entry `corner`."""
+    height, start, padded = 1 + sum(part.shape[1] for part in parts), 1, []
+    for part in parts:
+        padded.append(pad_axis(part, start, height - start - part.shape[1], axis=1))
+        start += part.shape[1]
+    return side_by_side(padded, 0).at[:, 0, 0].set(corner)
+
+
+def without(matrix: Array, held: Array) -> Array:
+    """Put zeros in the rows and columns that a `(size, series)` mask marks."""
+    return jnp.where(held.T[:, None] | held.T[..., None], 0, matrix)
 
 
 def positive_pivot(pivot: Array, floor: Array) -> Array:
@@ -96,17 +124,20 @@ def gram_of(root: Array) -> Array:
 
 
 @jax.custom_jvp
-def invert(matrix: Array) -> Inverse:
-    """The inverse. Its derivatives of every order are matrix products."""
-    elimination = eliminate(matrix)
-    logs = jnp.log(jnp.where(elimination.pivots > 0, elimination.pivots, 1))
-    return Inverse(gram_of(elimination.root), logs.sum(axis=1))
+def invert(matrix: Array, floors: Array | None = None) -> Inverse:
+    """Invert by `eliminate`. The derivatives of every order are matrix products."""
+    elimination = eliminate(matrix, floors)
+    kept = elimination.pivots > 0
+    logs = jnp.log(jnp.where(kept, elimination.pivots, 1))
+    return Inverse(gram_of(elimination.root), logs.sum(axis=1), kept)
 
 
 @invert.defjvp
-def _invert_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Inverse, Inverse]:
-    inverse, (change,) = invert(*primals), tangents
+def _invert_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Inverse, Inverse]:
+    inverse, change = invert(*primals), tangents[0]
     product = einsum("sij,sjk->sik", inverse.matrix, change)
     return inverse, Inverse(
-        -einsum("sij,sjk->sik", product, inverse.matrix), (inverse.matrix * change).sum(axis=(1, 2))
+        -einsum("sij,sjk->sik", product, inverse.matrix),
+        (inverse.matrix * change).sum(axis=(1, 2)),
+        no_change(inverse.kept),
     )

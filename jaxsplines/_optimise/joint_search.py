@@ -1,12 +1,12 @@
-"""Choose the strengths of several penalties at once.
+"""Minimise a smoothing criterion over several `log(lam)`s at once, between bounds.
 
-A global line search along each `log(strength)` in turn finds the right valley, on a
-least-squares problem that takes no pass over the points. Newton's method finds its floor.
-Positions are `(chosen terms, series)`.
+A global line search along each in turn finds the right valley, and Newton's method finds its floor.
+Positions are `(terms, series)`.
 """
 
 import functools
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +18,12 @@ from jaxsplines._optimise.newton import Trial, descend
 
 _SWEEPS = 2
 _LONGEST_STEP = 2.0
-# In units of deviance.
+# The least fall of the objective that is worth a step, and its rounding, in units of deviance.
 _TOLERANCE = 1e-10
 _ROUNDING = 1e-9
 _AT_BOUND = 1e-9
 
+T = TypeVar("T")
 Objective = Callable[[Array], Array]
 
 
@@ -40,17 +41,17 @@ def sweep(score: Callable[[Array], Score], start: Array, lower: Array, upper: Ar
 def polish(objective: Objective, start: Array, lower: Array, upper: Array, waiting: Array) -> Array:
     """The nearest minimum between the bounds, for the series that are `waiting`."""
 
-    def evaluate(position: Array) -> Trial:
-        value, slopes, curvature = expansion(objective, position)
+    def evaluate(position: Array) -> Trial[None]:
+        slopes, curvature, value = jacobian(functools.partial(gradient, objective), position)
         at_lower, at_upper = at_bounds(position, lower, upper)
         held = (at_lower & (slopes > 0)) | (at_upper & (slopes < 0))
         # Negative curvature counts as positive, so that the step leads downhill.
-        root = dense.eliminate(_without(curvature, held), rule=dense.sizeable_pivot).root
+        root = dense.eliminate(dense.without(curvature, held), rule=dense.sizeable_pivot).root
         step = -dense.multiply(dense.gram_of(root), slopes)
         step = jnp.where((at_lower & (step < 0)) | (at_upper & (step > 0)), 0, step)
         room = jnp.minimum(jnp.where(step > 0, upper - position, position - lower), _LONGEST_STEP)
         share = jnp.where(jnp.abs(step) > jnp.maximum(room, 0), room / jnp.abs(step), 1).min(axis=0)
-        return Trial(value, share[None] * step, -(step * slopes).sum(axis=0))
+        return Trial(value, share[None] * step, -(step * slopes).sum(axis=0), None)
 
     return descend(evaluate, start, waiting=waiting, tolerance=_TOLERANCE, rounding=_ROUNDING)[0]
 
@@ -61,27 +62,23 @@ def at_bounds(position: Array, lower: Array, upper: Array) -> tuple[Array, Array
 
 
 def gradient(objective: Objective, position: Array) -> tuple[Array, Array]:
-    """Each series' value and slopes."""
+    """Each series' slopes, and its value."""
     value, pull_back = jax.vjp(objective, position)
-    return value, pull_back(jnp.ones_like(value))[0]
+    return pull_back(jnp.ones_like(value))[0], value
 
 
-def expansion(objective: Objective, position: Array) -> tuple[Array, Array, Array]:
-    """Each series' value, slopes, and `(series, terms, terms)` second derivatives."""
+def jacobian(
+    function: Callable[[Array], tuple[Array, T]], position: Array
+) -> tuple[Array, Array, T]:
+    """Differentiate a function that returns an array shaped like `position`, and something else.
 
-    def along(direction: Array) -> tuple[tuple[Array, Array], Array]:
+    Returns:
+        That array, its `(series, terms, terms)` derivatives, and the other result.
+    """
+
+    def along(direction: Array) -> tuple[Array, Array, T]:
         direction = jnp.broadcast_to(direction[:, None], position.shape)
-        found, changes = jax.jvp(functools.partial(gradient, objective), (position,), (direction,))
-        return found, changes[1]
+        return jax.jvp(function, (position,), (direction,), has_aux=True)
 
-    (value, slopes), curvature = jax.vmap(along, out_axes=(None, 0))(jnp.eye(len(position)))
-    return value, slopes, curvature.T
-
-
-def sensitivity(objective: Objective, position: Array, interior: Array) -> Array:
-    """`(series, terms, terms)`: how a minimum moves for a change in the slopes there."""
-    return -dense.invert(_without(expansion(objective, position)[2], ~interior)).matrix
-
-
-def _without(curvature: Array, held: Array) -> Array:
-    return jnp.where(held.T[:, None] | held.T[..., None], 0, curvature)
+    value, changes, other = jax.vmap(along, out_axes=(None, 0, None))(jnp.eye(len(position)))
+    return value, changes.T, other

@@ -1,44 +1,56 @@
 """What univariate and additive fits have in common."""
 
 import abc
-from typing import Any, NamedTuple, Self
+from typing import Self
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsplines._data.arrays import is_traced
+from jaxsplines._data.arrays import BatchIndex, is_traced
 from jaxsplines._data.pytrees import select_series
-from jaxsplines._data.status import Status, has
+from jaxsplines._data.status import Status
 from jaxsplines._results import response, statistics
-
-
-class AtData(NamedTuple):
-    """A fit at its own points. A Gaussian fit's y has had the offset taken off."""
-
-    samples: Any
-    """Has `y`, and `points`, which take passes over the data to form."""
-    curve: Array
-    offset: Array | None
-
-    @property
-    def link(self) -> Array:
-        return response.shifted(self.curve, self.offset)
+from jaxsplines._results.estimate import Estimate
+from jaxsplines._results.statistics import Statistics
 
 
 class BaseFit(abc.ABC):
     """The flags, statistics and residuals of a batch of fits, and indexing it."""
 
-    status: Array
-    edf: Array
-    family: Any
-    leverage: Any
-    _statistics: Any
-    _kept_loocv: Any
+    estimate: Estimate
 
+    @property
     @abc.abstractmethod
-    def _at_data(self, purpose: str) -> AtData:
-        """Raises for a compact fit, which has no data for that `purpose`."""
+    def leverage(self) -> Array:
+        """The diagonal of the hat matrix, `(..., n)`; 0 at absent points."""
+
+    @property
+    @abc.abstractmethod
+    def _statistics(self) -> Statistics: ...
+
+    @property
+    @abc.abstractmethod
+    def _kept_loocv(self) -> Array | None: ...
+
+    @property
+    def status(self) -> Array:
+        """The `Status` flags of each series, as int32."""
+        return self.estimate.status
+
+    @property
+    def edf(self) -> Array:
+        """The effective degrees of freedom. For least squares they are the rank of the design."""
+        return self.estimate.edf
+
+    @property
+    def n_points(self) -> Array:
+        """The number of present points."""
+        return self.estimate.n_points
+
+    @property
+    def family(self) -> str:
+        """The distribution of y: `"gaussian"`, `"binomial"` or `"poisson"`."""
+        return self.estimate.family.name
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -99,15 +111,14 @@ class BaseFit(abc.ABC):
     @property
     def fitted(self) -> Array:
         """The mean of y at the data, `(..., n)`, with its offset; gaps in y are filled."""
-        return response.expected(self.family, self._at_data("fitted values").link)
+        _, link, shift = self.estimate.at_data("fitted values")
+        return response.expected(self.estimate.family, response.shifted(link, shift))
 
     @property
     def residuals(self) -> Array:
         """`y - fitted`, unweighted; NaN where a value is missing."""
-        data = self._at_data("residuals")
-        gaussian = self.family == "gaussian"
-        fitted = data.curve if gaussian else response.expected(self.family, data.link)
-        return statistics.difference(data.samples.y, fitted)
+        y, link, _ = self.estimate.at_data("residuals")
+        return statistics.difference(y, response.expected(self.estimate.family, link))
 
     @property
     def loocv(self) -> Array:
@@ -118,14 +129,10 @@ class BaseFit(abc.ABC):
         """
         if self._kept_loocv is not None:
             return self._kept_loocv
-        data = self._at_data("loocv")
-        points = data.samples.points
-        if self.family != "gaussian":
-            return response.left_out_deviance(self.family, points, data.link, self.leverage)
-        residuals = statistics.difference(points.y, data.curve)
-        return statistics.leave_one_out_error(points, residuals, self.leverage)
+        estimate, link = self.estimate, self.estimate.at_data("loocv").link
+        return response.left_out_deviance(estimate.family, estimate.points, link, self.leverage)
 
-    def __getitem__(self, index: Any) -> Self:
+    def __getitem__(self, index: BatchIndex) -> Self:
         return select_series(self, self.batch_shape, index)
 
     def __len__(self) -> int:
@@ -136,10 +143,6 @@ class BaseFit(abc.ABC):
     def __bool__(self) -> bool:
         return True
 
-    @property
-    def _failed(self) -> Array:
-        return has(self.status, Status.FAILED)
-
     def _outcome(self) -> str:
         """The end of a `repr`."""
         if not isinstance(self.status, Array | np.ndarray) or is_traced(self.status, self.edf):
@@ -148,7 +151,3 @@ class BaseFit(abc.ABC):
         if status.ndim == 0:
             return f", edf={edf:.4g}, status={Status(int(status)).name}"
         return f", {status.shape} series, {np.count_nonzero(status)} flagged"
-
-    def _masked(self, values: Array) -> Array:
-        failed = self._failed.reshape(self.batch_shape + (1,) * (values.ndim - self.status.ndim))
-        return jnp.where(failed, jnp.nan, values)

@@ -1,4 +1,7 @@
-"""Critical values of Student's t, at one point or along a whole curve."""
+"""Critical values of Student's t, at one point or along a whole curve.
+
+See Hotelling (1939), Tubes and spheres in n-spaces, and a class of statistical problems.
+"""
 
 import math
 from collections.abc import Callable

@@ -1,29 +1,22 @@
 """A fit's statistics as text."""
 
-from typing import TYPE_CHECKING, Any
-
 import numpy as np
 
 from jaxsplines._data.report import describe
-
-if TYPE_CHECKING:
-    from jaxsplines._results.fit import Fit
+from jaxsplines._results.base_fit import BaseFit
 
 _STATISTICS = ("rss", "sigma", "r_squared", "aic", "bic", "gcv")
 _WITH_KNOWN_SCALE = ("deviance", "dispersion", "aic", "bic", "gcv")
 
 
-def summarise(fit: "Fit") -> str:
-    """One value a statistic for a single series; for a batch, their spread over the fitted ones."""
-    name = f"{type(fit._basis).__name__} of degree {fit._basis.degree}"
-    return "\n".join(statistics_lines(fit, name, ("n_knots", "edf", "lam")) + flag_lines(fit))
+def statistics_lines(fit: BaseFit, name: str, sizes: tuple[str, ...]) -> list[str]:
+    """A heading that calls the model `name`, then its `sizes` and its family's statistics.
 
-
-def statistics_lines(fit: Any, name: str, sizes: tuple[str, ...]) -> list[str]:
-    """A heading that calls the model `name`, then its `sizes` and its family's statistics."""
-    status, fitted = np.asarray(fit.status), ~np.asarray(fit._failed)
-    gaussian = fit.family == "gaussian"
-    name += "" if gaussian else f", {fit.family} family"
+    A single series has one value of each. A batch has their spread over the fitted series.
+    """
+    status, fitted = np.asarray(fit.status), ~np.asarray(fit.estimate.failed)
+    family = fit.estimate.family
+    name += "" if family.is_quadratic else f", {family.name} family"
     lines = [name]
     if status.ndim:
         lines = [
@@ -31,7 +24,11 @@ def statistics_lines(fit: Any, name: str, sizes: tuple[str, ...]) -> list[str]:
             f"{np.count_nonzero(status)} flagged",
             f"{'':<10}{'min':>12}{'median':>12}{'max':>12}",
         ]
-    for statistic in ("n_points", *sizes, *(_STATISTICS if gaussian else _WITH_KNOWN_SCALE)):
+    for statistic in (
+        "n_points",
+        *sizes,
+        *(_WITH_KNOWN_SCALE if family.known_scale else _STATISTICS),
+    ):
         values = np.asarray(getattr(fit, statistic), np.float64)[fitted]
         if statistic == "lam" and not values.any():
             continue
@@ -40,7 +37,7 @@ def statistics_lines(fit: Any, name: str, sizes: tuple[str, ...]) -> list[str]:
     return lines
 
 
-def flag_lines(fit: Any) -> list[str]:
+def flag_lines(fit: BaseFit) -> list[str]:
     """The flags that occur, with their causes."""
     status = np.asarray(fit.status)
     return ["Flags:", describe(status)] if status.any() else []

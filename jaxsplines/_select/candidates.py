@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +11,19 @@ from jax import Array, lax
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._backend.sorting import sort_rows
 from jaxsplines._bspline.placement import data_range, make_breaks, quantile_knots, uniform_knots
-from jaxsplines._data.arrays import AnyArray, is_traced, to_device, with_rank
+from jaxsplines._data.arrays import (
+    AnyArray,
+    ArrayInput,
+    array_module,
+    is_traced,
+    to_device,
+    with_rank,
+)
 from jaxsplines._data.axis import Axis
+from jaxsplines._data.points import Data
 from jaxsplines._data.pytrees import assemble, pytree, replace, static
 from jaxsplines._data.status import Status, flag
-from jaxsplines._results.task import Data, Task, prepare
+from jaxsplines._fit.task import Task, prepare
 from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.bsplines import BSplineBasis, PeriodicBasis
 from jaxsplines._splines.ragged_periodic import RaggedPeriodicBasis
@@ -24,7 +31,9 @@ from jaxsplines._splines.ragged_periodic import RaggedPeriodicBasis
 _GIVEN, _UNIFORM, _QUANTILE = range(3)
 
 
-def measure_data(x: Any, y: Any, weights: Any, like: Basis | None = None) -> Task:
+def measure_data(
+    x: ArrayInput, y: ArrayInput, weights: ArrayInput | None, like: Basis | None = None
+) -> Task:
     """Convert the data once for all candidates: from an origin near x, or that of `like`."""
     plain = BSplineBasis(0)
     if like is not None:
@@ -141,13 +150,13 @@ def _rule(basis: Basis) -> int:
 
 
 def _have_one_domain(candidates: Sequence[Basis]) -> bool:
-    domains: list[Any] = [candidate.domain_offsets for candidate in candidates]
+    domains: list[AnyArray] = [candidate.domain_offsets for candidate in candidates]
     return not is_traced(*domains) and all(np.array_equal(a, domains[0]) for a in domains)
 
 
-def _stacked(rows: Sequence[Any], length: int, rank: int, dtype: np.dtype) -> AnyArray:
+def _stacked(rows: Sequence[AnyArray], length: int, rank: int, dtype: np.dtype) -> AnyArray:
     """`(..., len(rows), length)`, with infinity where a row is short or None."""
-    module: Any = jnp if is_traced(*rows) else np
+    module = array_module(*rows)
     rows = [with_rank(np.zeros(0) if row is None else row, rank) for row in rows]
     widths = [[(0, 0)] * rank + [(0, length - row.shape[-1])] for row in rows]
     padded = [module.pad(a, w, constant_values=np.inf) for a, w in zip(rows, widths, strict=True)]

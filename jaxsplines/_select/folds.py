@@ -14,7 +14,7 @@ from jaxsplines._backend.arithmetic import add_rows, lookup, lookup_rows
 from jaxsplines._backend.fusion import materialise
 from jaxsplines._backend.sorting import is_ascending, sorting_order
 from jaxsplines._bspline.space import Space
-from jaxsplines._solve.design import Design, pin_idle
+from jaxsplines._solve.design import SpanDesign
 
 # Adding the folds one by one lets XLA fuse the sum, but the program grows with their number.
 _MOST_FOLDS_TO_UNROLL = 20
@@ -70,8 +70,8 @@ class FoldDesign:
     """A design matrix in which each point belongs to the lane of its own fold."""
 
     def __init__(self, space: Space, breaks: Array, x: Array, fold: Array, folds: int) -> None:
-        self.space, self.series, self.folds, self.breaks = space, len(fold), folds, breaks
-        whole = Design(space, breaks, x)
+        self.space, self.series, self.folds = space, len(fold), folds
+        whole = SpanDesign(space, breaks, x)
         terms = whole.terms()
         rows = (map(jnp.multiply, whole.at_points(row.mT), terms) for row in whole.extraction)
         self.local = materialise([add_rows(row) for row in rows])
@@ -85,6 +85,9 @@ class FoldDesign:
             local * lookup_rows(table, (self.first + k) * lanes + self.lane)
             for k, local in enumerate(self.local)
         )
+
+    def project(self, values: Array) -> Array:
+        return self.normal_equations(values, values)[1]
 
     def normal_equations(self, weights: Array, values: Array) -> tuple[Array, Array]:
         """Compute the band `B'WB` and the vector `B'v` of each lane, from `(series, n)` arrays."""
@@ -111,5 +114,4 @@ class FoldDesign:
         sums = sums.reshape(space.bspline_count, order + 1, -1)
         if space.ends == "natural":
             sums = sums[1:-1]
-        breaks = for_each_fold(self.breaks.T, self.folds, self.series).T
-        return pin_idle(space, breaks, sums[:, :order]), sums[:, order]
+        return sums[:, :order], sums[:, order]

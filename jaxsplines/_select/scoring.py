@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,22 +13,29 @@ from jaxsplines._backend.arithmetic import (
     divide_or_zero,
     einsum,
     largest_row,
-    pad_axis,
     safe_sqrt,
 )
 from jaxsplines._backend.fusion import materialise
 from jaxsplines._bspline.space import Space
 from jaxsplines._data.points import Points, screen
 from jaxsplines._linalg import banded
-from jaxsplines._results.statistics import gaussian_statistics
+from jaxsplines._results.statistics import statistics_of
 from jaxsplines._select.folds import FoldDesign, for_each_fold, members, sum_by_fold, without_each
-from jaxsplines._solve.design import make_design, suits_shared_design
+from jaxsplines._solve.banded_equations import BandedEquations, BandedInverse
+from jaxsplines._solve.design import (
+    Design,
+    leverages,
+    make_design,
+    suits_shared_design,
+    transpose_of,
+)
+from jaxsplines._solve.families import GAUSSIAN
 from jaxsplines._solve.ragged_periodic import RaggedCycle, WrappedDesign
+from jaxsplines._solve.rank import factor_with_bridge, rank_of
 from jaxsplines._solve.sums import Sums
 
-# A Gram matrix is accurate to about 1e-15, so beyond this it may well be singular.
-_SINGULAR_CONDITION = 1e12
-_RIDGE = 1e-12
+SelectionCriterion = Literal["cv", "loocv", "gcv", "aic", "bic"]
+
 # `1 - leverage` below this is zero, up to the rounding of an inverse.
 _LEAST_SLACK = 1e-9
 # Beyond this, a dense design for each fold costs more than scattering the points.
@@ -56,13 +63,13 @@ class Scorer:
     """A criterion, as a kernel."""
 
     space: Space
-    criterion: str
+    criterion: SelectionCriterion
     folds: int
     largest_fold: int
     rounding: float
     """Errors below this multiple of y's size count as equal, so that exact fits tie."""
 
-    def __call__(self, points: Points, fold: Any, breaks: Array) -> Scores:
+    def __call__(self, points: Points, fold: Array | None, breaks: Array) -> Scores:
         """Score `(series, candidates, spans + 1)` breaks; `fold` numbers the points' folds."""
         series = max(points.series, len(breaks), 1 if fold is None else len(fold))
         screening = screen(points, series)
@@ -72,13 +79,13 @@ class Scorer:
         size = (safe.weights * (safe.y**2 + screening.level[:, None] ** 2 / 16)).sum(axis=1) / count
         floor = lax.stop_gradient(self.rounding**2 * size) + jnp.finfo(size.dtype).tiny
 
-        def over_candidates(score: Any, *arguments: Any) -> Scores:
+        def over_candidates(score: Callable[..., Scores], *arguments: object) -> Scores:
             scores = lax.map(
                 lambda one: score(*arguments, count, floor, one), breaks.swapaxes(0, 1)
             )
             return jax.tree.map(lambda a: jnp.broadcast_to(a, (len(a), series)).T, scores)
 
-        if self.criterion != "cv":
+        if fold is None:
             return over_candidates(self._from_one_fit, safe)
         fold = jnp.broadcast_to(fold, safe.y.shape)
 
@@ -109,14 +116,15 @@ class Scorer:
     def _fold_errors(self, points: Points, fold: Array, breaks: Array) -> _FoldErrors:
         x, y, weights = points
         space, folds, series = self.space, self.folds, len(y)
+        design: Design
         if isinstance(space, RaggedCycle):
-            lanes = breaks if len(breaks) == 1 else for_each_fold(breaks.T, folds, series).T
-            design: Any = FoldDesign(space.unrolled, breaks, x, fold, folds)
-            design = WrappedDesign(space, lanes, design)
+            unrolled = FoldDesign(space.unrolled, breaks, x, fold, folds)
+            design = WrappedDesign(space, _in_lanes(breaks, folds), unrolled)
         else:
             design = FoldDesign(space, breaks, x, fold, folds)
         gram, projected = design.normal_equations(weights, weights * y)
-        factor, *verdict = _factorise_without_each(gram.reshape(*gram.shape[:2], folds, series))
+        by_fold = gram.reshape(*gram.shape[:2], folds, series)
+        factor, *verdict = _factorise_without_each(space, breaks, by_fold)
         others, _ = without_each(projected.reshape(-1, folds, series), axis=1)
         residuals = y - design.values(banded.solve(factor, others.reshape(projected.shape)))
         return _FoldErrors(sum_by_fold(weights * residuals**2, fold, folds), *verdict)
@@ -124,13 +132,13 @@ class Scorer:
     def _fold_errors_on_grid(self, by_fold: Points, breaks: Array) -> _FoldErrors:
         """For x and weights of shape `(folds, m)`, and y of shape `(folds, m, series)`."""
         x, y, weights = by_fold
-        design: Any = make_design(self.space, breaks, x.reshape(1, -1), y.shape[-1])
-        transpose = design.transpose.reshape(-1, *x.shape)
+        design = make_design(self.space, breaks, x.reshape(1, -1), y.shape[-1])
+        transpose = transpose_of(design).reshape(-1, *x.shape)
         own_weights = (jnp.eye(self.folds)[..., None] * weights[None]).reshape(self.folds, -1)
         gram, _ = design.normal_equations(own_weights, own_weights)
-        factor, *verdict = _factorise_without_each(gram[..., None])
+        factor, *verdict = _factorise_without_each(self.space, breaks, gram[..., None])
         factor = jax.tree.map(lambda a: jnp.repeat(a, x.shape[1], axis=-1), factor)
-        predictor = banded.solve(factor, design.transpose).reshape(transpose.shape)
+        predictor = banded.solve(factor, transpose_of(design)).reshape(transpose.shape)
         others, _ = without_each(einsum("pfm,fms->fps", transpose * weights[None], y), axis=0)
         residuals = y - einsum("pfm,fps->fms", predictor, others)
         return _FoldErrors(einsum("fm,fms->sf", weights, residuals**2), *verdict)
@@ -139,17 +147,12 @@ class Scorer:
         x, y, weights = points
         design = make_design(self.space, breaks, x, len(y))
         gram, projected = design.normal_equations(weights, weights * y)
-        factor, undetermined, _ = _factorise(gram, None)
+        factor, undetermined = _factorise(self.space, breaks, gram, gram[:, 0])
         errors = weights * (y - design.values(banded.solve(factor, projected))) ** 2
 
         if self.criterion == "loocv":
-            # The Gram matrix is linear in the weights, and b' G^-1 b is the slope of this trace.
-            def trace(weights: Array) -> Array:
-                gram, _ = design.normal_equations(weights, y)
-                return banded.trace_of_product(inverse, gram).sum()
-
-            inverse = banded.inverse_band(factor)
-            slack = 1 - weights * jax.grad(trace)(weights)
+            trace = functools.partial(banded.trace_of_product, banded.inverse_band(factor))
+            slack = 1 - leverages(design, trace, weights)
             alone = slack < _LEAST_SLACK
             errors /= jnp.where(alone, 1, slack) ** 2
             spread = _standard_error(errors, weights > 0)
@@ -158,12 +161,13 @@ class Scorer:
 
         edf = self.space.size - self.space.idle(breaks).sum(axis=0) - undetermined
         rss = jnp.maximum(errors.sum(axis=1), count * floor)
-        sums = Sums(rss, rss, jnp.log(jnp.where(weights > 0, weights, 1)).sum(axis=1), jnp.ones(1))
-        value = getattr(gaussian_statistics(sums, count, edf.astype(y.dtype)), self.criterion)
+        log_constant = GAUSSIAN.log_constant(y, weights).sum(axis=1)
+        sums = Sums(rss, rss, rss, rss, log_constant, unit=jnp.ones(1))
+        value = getattr(statistics_of(sums, count, edf.astype(y.dtype), False), self.criterion)
         return _scores(value, jnp.nan, edf >= count, undetermined)
 
 
-def _scores(value: Array, spread: Any, failed: Array, undetermined: Array) -> Scores:
+def _scores(value: Array, spread: Array | float, failed: Array, undetermined: Array) -> Scores:
     spread = jnp.where(failed, jnp.nan, spread).astype(value.dtype)
     return Scores(jnp.where(failed, jnp.inf, value), spread, undetermined > 0)
 
@@ -180,49 +184,60 @@ def _cross_validate(
     return _scores(jnp.maximum(sums.sum(axis=1) / count, floor), spread, failed, undetermined)
 
 
-def _factorise_without_each(by_fold: Array) -> tuple[banded.Factor, Array, Array]:
+class _RidgedEquations(BandedEquations):
+    """Equations that a ridge bridges, so that even a line counts if the data do not settle it."""
+
+    def __init__(self, space: Space, breaks: Array, scale: Array) -> None:
+        super().__init__(space, breaks, None)
+        self.scale = scale
+
+    def scales(self, gram: Array) -> Array:
+        return self.scale
+
+    def bridge(self, weights: Array) -> Array:
+        return (weights * ~self.idle)[:, None]
+
+
+def _factorise(
+    space: Space, breaks: Array, gram: Array, whole: Array
+) -> tuple[banded.Factor, Array]:
+    """Factor Gram matrices, and count the directions that each leaves undetermined.
+
+    Args:
+        whole: The diagonals of the matrices from which they were got by subtraction, and whose
+            rounding error they therefore have.
+    """
+    gram, equations = materialise(gram), _RidgedEquations(space, breaks, largest_row(whole)[None])
+    cancelled = largest_row(jnp.where(gram[:, 0] > 0, whole / gram[:, 0], 1))
+    verdict = factor_with_bridge(equations, gram, jnp.zeros((0, 1)), jnp.array(False), cancelled)
+    assert isinstance(verdict.inverse, BandedInverse)
+    return verdict.inverse.factor, equations.dimension - rank_of(
+        equations, verdict.inverse, verdict
+    )
+
+
+def _factorise_without_each(
+    space: Space, breaks: Array, by_fold: Array
+) -> tuple[banded.Factor, Array, Array]:
     """Factor the training sets of `(size, width + 1, folds, series)` Gram matrices.
 
     Returns:
         The factor, with a lane for each fold; whether some fold alone determines a part of
         the curve; and how many directions the whole of the data leaves undetermined.
     """
+    *shape, folds, series = by_fold.shape
     others, whole = without_each(by_fold, axis=2)
-    factor, undetermined, in_whole = _factorise(others.reshape(*others.shape[:2], -1), whole)
-    failed = (undetermined.reshape(by_fold.shape[2:]) > in_whole[None]).any(axis=0)
-    return factor, failed, in_whole
+    # The whole of the data takes the lanes of one more fold.
+    grams = jnp.concatenate([others.reshape(*shape, -1), whole], axis=-1)
+    diagonals = for_each_fold(whole[:, 0], folds + 1, series)
+    factor, undetermined = _factorise(space, _in_lanes(breaks, folds + 1), grams, diagonals)
+    undetermined = undetermined.reshape(folds + 1, series)
+    failed = (undetermined[:-1] > undetermined[-1:]).any(axis=0)
+    return jax.tree.map(lambda a: a[..., :-series], factor), failed, undetermined[-1]
 
 
-def _factorise(gram: Array, whole: Array | None) -> tuple[banded.Factor, Array, Array]:
-    """Factor Gram matrices, with a faint ridge on the singular ones.
-
-    Returns:
-        The factor; how many directions each matrix leaves undetermined; and the same for
-        the `whole` matrices from which they were got by subtraction, if they were.
-    """
-    lanes, series = gram.shape[-1], (gram if whole is None else whole).shape[-1]
-    diagonal = for_each_fold((gram if whole is None else whole)[:, 0], lanes // series, series)
-    gram = materialise(gram)
-    factor = banded.factorise(gram)
-    # What is left after a subtraction has the rounding error of the whole.
-    loss = largest_row(jnp.where(gram[:, 0] > 0, diagonal / gram[:, 0], 1))
-    singular = ~(factor.condition * loss < _SINGULAR_CONDITION)
-
-    def with_ridge() -> tuple[banded.Factor, Array, Array]:
-        scale = largest_row(diagonal)
-        ridge = jnp.where(singular, jnp.where(scale > 0, _RIDGE * scale, 1), 0)
-        matrices = gram
-        if whole is not None:
-            matrices = jnp.concatenate([gram, whole], axis=-1)
-            ridge = jnp.concatenate([ridge, ridge.reshape(-1, series).min(axis=0)])
-        factor = banded.factorise(matrices + pad_axis(ridge[None, None], 0, gram.shape[1] - 1, 1))
-        share = ridge * banded.inverse_band(lax.stop_gradient(factor))[:, 0].sum(axis=0)
-        undetermined = jnp.round(share).astype(jnp.int32)
-        factor = jax.tree.map(lambda a: a[..., :lanes], factor)
-        return factor, undetermined[:lanes], undetermined[-series:]
-
-    none = jnp.zeros(lanes, jnp.int32)
-    return lax.cond(singular.any(), with_ridge, lambda: (factor, none, none[:series]))
+def _in_lanes(breaks: Array, folds: int) -> Array:
+    return breaks if len(breaks) == 1 else for_each_fold(breaks.T, folds, len(breaks)).T
 
 
 def _standard_error(values: Array, counted: Array) -> Array:

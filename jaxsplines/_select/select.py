@@ -1,10 +1,14 @@
-"""Choose among bases, by cross-validation or an information criterion."""
+"""Choose among bases, by cross-validation or an information criterion.
+
+See Hastie, Tibshirani and Friedman (2009), The Elements of Statistical Learning, chapter 7, for
+the criteria and for the rule of one standard error.
+"""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Hashable, Iterable
-from typing import Any
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +18,9 @@ from jax import Array
 from jaxsplines._backend.arithmetic import divide_or_zero, safe_sqrt
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._data.arrays import (
+    AnyArray,
+    ArrayInput,
+    BatchIndex,
     as_array,
     batch_shape,
     is_traced,
@@ -21,21 +28,20 @@ from jaxsplines._data.arrays import (
     whole_number,
     with_rank,
 )
-from jaxsplines._data.points import Points, Screening, screen
+from jaxsplines._data.points import Data, Points, Screening, screen
 from jaxsplines._data.pytrees import pytree, replace, select_series, static, without_shared_axes
 from jaxsplines._data.report import report
 from jaxsplines._data.status import Status, flag, has, merge
-from jaxsplines._fit.regression import fit_task
+from jaxsplines._fit.basis_estimate import fit_in_basis
+from jaxsplines._fit.task import Task
 from jaxsplines._results.fit import Fit
-from jaxsplines._results.task import Data, Task
 from jaxsplines._select.candidates import Stack, kind_of, measure_data, stack
 from jaxsplines._select.folds import deal
-from jaxsplines._select.scoring import Scorer, Scores
+from jaxsplines._select.scoring import Scorer, Scores, SelectionCriterion
 from jaxsplines._solve.design import tile_footprint
 from jaxsplines._solve.sums import unit_of
 from jaxsplines._splines.basis import Basis
 
-_CRITERIA = ("cv", "loocv", "gcv", "aic", "bic")
 _HAVE_STANDARD_ERRORS = ("cv", "loocv")
 _merged = jax.jit(merge)
 
@@ -50,11 +56,11 @@ class Selection:
     """Of the scores; NaN for criteria other than `"cv"` and `"loocv"`."""
     status: Array
     """The `Status` flags of each series with its chosen candidate."""
-    _best: Array
-    _pooled: tuple[Array, Array] | None
-    _fit: Fit | None
-    criterion: str = static()
-    _sizes: tuple[int, ...] = static()
+    choices: Array
+    pooled_scores: tuple[Array, Array] | None
+    chosen_fit: Fit | None
+    criterion: SelectionCriterion = static()
+    candidate_sizes: tuple[int, ...] = static()
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -64,7 +70,7 @@ class Selection:
     @property
     def best(self) -> Array:
         """The index of the chosen candidate: `(...)`, or a scalar if the batch shares it."""
-        return without_shared_axes(self._best, self.batch_shape)
+        return without_shared_axes(self.choices, self.batch_shape)
 
     @property
     def ok(self) -> Array:
@@ -74,45 +80,47 @@ class Selection:
     @property
     def sizes(self) -> np.ndarray:
         """`(candidates,)`: the number of coefficients of each."""
-        return np.array(self._sizes)
+        return np.array(self.candidate_sizes)
 
     @property
     def pooled(self) -> tuple[Array, Array]:
         """The `(candidates,)` scores and standard errors behind a choice with `shared=True`."""
-        if self._pooled is None:
+        if self.pooled_scores is None:
             raise ValueError("Scores are pooled over the batch only with shared=True.")
-        return without_shared_axes(self._pooled, self.batch_shape)
+        return without_shared_axes(self.pooled_scores, self.batch_shape)
 
     @property
     def fit(self) -> Fit:
         """Each series fitted, on all its points, in its chosen basis."""
-        if self._fit is None:
+        if self.chosen_fit is None:
             raise ValueError(
                 "The candidates differ in kind or degree, so no one Fit can hold their fits. "
                 "Fit each choice i by itself: js.fit(x, y[selection.best == i], candidates[i])."
             )
-        return self._fit
+        return self.chosen_fit
 
     def compact(self) -> "Selection":
         """The selection with a fit that no longer refers to the data."""
-        return self if self._fit is None else replace(self, _fit=self._fit.compact())
+        return (
+            self if self.chosen_fit is None else replace(self, chosen_fit=self.chosen_fit.compact())
+        )
 
-    def __getitem__(self, index: Any) -> "Selection":
+    def __getitem__(self, index: BatchIndex) -> "Selection":
         return select_series(self, self.batch_shape, index)
 
     def __repr__(self) -> str:
         shape = getattr(self.status, "shape", None)
-        return f"Selection({self.criterion} of {len(self._sizes)} candidates, batch shape {shape})"
+        return f"Selection({self.criterion} of {len(self.sizes)} candidates, batch shape {shape})"
 
 
 def select(
-    x: Any,
-    y: Any,
+    x: ArrayInput,
+    y: ArrayInput,
     candidates: Iterable[Basis],
     *,
-    weights: Any = None,
-    criterion: str = "cv",
-    folds: Any = 10,
+    weights: ArrayInput | None = None,
+    criterion: SelectionCriterion = "cv",
+    folds: int | ArrayInput = 10,
     one_se: bool = False,
     key: Array | None = None,
     shared: bool = False,
@@ -142,7 +150,7 @@ def select(
         >>> chosen.best.tolist(), chosen.fit.n_knots.tolist()
         ([0, 1], [0, 1])
     """
-    criterion = one_of(criterion, "criterion", _CRITERIA)
+    criterion = one_of(criterion, "criterion", get_args(SelectionCriterion))
     if one_se and criterion not in _HAVE_STANDARD_ERRORS:
         raise ValueError(f'one_se needs criterion="cv" or "loocv"; {criterion} has no errors.')
     bases = _as_candidates(candidates)
@@ -176,10 +184,12 @@ def select(
     selection, chosen = _select(rule, task, stacks, labels, key)
     if chosen is not None:
         basis, counts = chosen
-        task = Task(replace(data, x=stacks[0].x), basis, stacks[0].rounded_from, outside)
-        fit = fit_task(task, counts)
-        status = _merged(fit.status, selection.status)
-        selection = replace(selection, status=status, _fit=replace(fit, status=status))
+        task = Task(data._replace(x=stacks[0].x), basis, stacks[0].rounded_from, outside)
+        estimate = fit_in_basis(task, knot_counts=counts)
+        status = _merged(estimate.status, selection.status)
+        selection = replace(
+            selection, status=status, chosen_fit=Fit(replace(estimate, status=status))
+        )
     report(selection.status)
     return selection
 
@@ -188,7 +198,7 @@ def select(
 class _Rule:
     """What is static about a selection."""
 
-    criterion: str
+    criterion: SelectionCriterion
     folds: int
     largest_fold: int
     one_se: bool
@@ -199,7 +209,7 @@ class _Rule:
     """Where each candidate stands when the stacks are laid end to end."""
 
 
-def _as_candidates(candidates: Any) -> list[Basis]:
+def _as_candidates(candidates: Iterable[Basis]) -> list[Basis]:
     listed = not isinstance(candidates, Basis) and isinstance(candidates, Iterable)
     bases = list(candidates) if listed else []
     if not bases or not all(isinstance(basis, Basis) for basis in bases):
@@ -210,7 +220,9 @@ def _as_candidates(candidates: Any) -> list[Basis]:
     return bases
 
 
-def _as_folds(folds: Any, key: Array | None, x: Any) -> tuple[int, int, np.ndarray | None]:
+def _as_folds(
+    folds: AnyArray, key: Array | None, x: AnyArray
+) -> tuple[int, int, np.ndarray | None]:
     """The number of folds, a bound on their size, and each point's fold if it has a label."""
     if np.ndim(folds) == 0:
         length = max((*x.shape[-1:], 1))
@@ -249,7 +261,7 @@ def _select(
     # Scores are squares, which must stay in range until the choice is made.
     sizes = jnp.where(screening.failed[..., None] | ~data.points.present, 0, jnp.abs(data.y))
     unit = unit_of(sizes.max(axis=None if rule.shared else -1, keepdims=True))
-    data = replace(data, y=data.y / unit)
+    data = data._replace(y=data.y / unit)
     keys = data.x if key is None else with_rank(jax.random.uniform(key, data.x.shape[-1:]), rank)
     parts = [_score(rule, data, each, labels, keys) for each in stacks]
     scores, of_basis = jax.tree.map(

@@ -1,37 +1,37 @@
 """The cubic smoothing spline with a knot at every x, for a tile of series.
 
-x is counted in mean gaps and weights in mean weights, so that lam has no unit. With knots
-this close, differences of B-spline coefficients are mostly rounding. The curve is therefore
-kept as its value and two derivatives at each point, which the filter gives directly.
+It minimises `sum(w * (y - f(x))**2) + lam * integral(f''(x)**2)`. That f is also the posterior mean
+of an integrated Wiener process, so the filter of `kalman.py` finds it in linear time. Here x is
+counted in mean gaps and weights in mean weights, so that the strength has no unit.
+
+See Wahba (1978), Improper priors, spline smoothing and the problem of guarding against model
+errors in regression.
 """
 
-import functools
-from typing import NamedTuple
-
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import (
     clamp,
     divide_or_zero,
     einsum,
-    lookup,
     pad_axis,
     reduce_together,
     typical_log,
 )
 from jaxsplines._backend.fusion import materialise
-from jaxsplines._backend.sorting import sorting_order
-from jaxsplines._bspline.spans import find_span
 from jaxsplines._data.points import Points, screen
 from jaxsplines._smooth import kalman
+from jaxsplines._smooth.curve import Curve
+from jaxsplines._smooth.grid import Grid
 from jaxsplines._smooth.kalman import Steps
 from jaxsplines._smooth.spectrum import REACH, Spectrum
-from jaxsplines._solve.criteria import LEAST_RELATIVE_MISFIT, STIFF_MARGIN, Evidence, Smoother
+from jaxsplines._solve.criteria import LEAST_RELATIVE_MISFIT, Evidence, Smoother
+from jaxsplines._solve.penalty import STIFF_MARGIN
 
 # The least bending energy of a unit departure from a line on [0, 1]: a free beam's first mode.
 _SOFTEST = 500.0
+# Where the search ends: this far below the strength at which a typical point is smoothed at all.
 _LOG_FAINTEST = -16.0
 # Strengths that are zero and infinite in float64, even between nearly tied points.
 _ZERO, _INFINITE = 1e-60, 1e60
@@ -39,106 +39,6 @@ _ZERO, _INFINITE = 1e-60, 1e60
 _LEAST_BAND_STRENGTH = 1e-8
 # The middle of the search, as seen from its top.
 _LOG_PROBE = -22.0
-
-
-class Grid(NamedTuple):
-    """Each series' usable x in order: those that are finite and have positive weight."""
-
-    order: Array
-    """`(series, n)`: which point each one is. The unusable ones come last."""
-    x: Array
-    """`(series, n)`, with the unusable ones on the last; a stand-in if none are distinct."""
-    firsts: Array
-    """`(series, n)`: where in x each distinct value first stands, padded with the last."""
-    usable: Array
-    distinct: Array
-
-    @property
-    def spacing(self) -> Array:
-        """The mean gap between distinct x."""
-        return lax.stop_gradient(self.x[:, -1] - self.x[:, 0]) / jnp.maximum(self.distinct - 1, 1)
-
-    def in_order(self, values: Array) -> Array:
-        """`(series, n)` values at the points, sorted and transposed."""
-        if len(self.order) == 1:
-            return materialise(values.T)[self.order[0]]
-        return lookup(values, self.order).T
-
-
-def arrange(x: Array, weights: Array) -> tuple[Grid, Array]:
-    """The grid, and its distinct x padded with the last: the spline's breaks."""
-    keys = jnp.where(jnp.isfinite(x) & (weights > 0), x, jnp.inf)
-    order = sorting_order(keys)
-    x, count = lookup(keys, order), x.shape[1]
-    usable = (x < jnp.inf).sum(axis=1, keepdims=True)
-    last = lookup(x, jnp.maximum(usable - 1, 0))
-    x = jnp.where(usable > 0, jnp.where(x < jnp.inf, x, last), jnp.nan)
-    is_new, index = x[:, 1:] > x[:, :-1], lax.broadcasted_iota(jnp.int32, x.shape, 1)
-    distinct = 1 + is_new.sum(axis=1, dtype=jnp.int32)
-
-    def without_ties() -> Array:
-        slot = jnp.cumsum(pad_axis(is_new, 1, 0, axis=1), axis=1, dtype=jnp.int32)
-        rows = jnp.arange(len(x), dtype=jnp.int32)[:, None]
-        return jnp.full_like(index, count - 1).at[rows, slot].min(index, mode="promise_in_bounds")
-
-    firsts = lax.cond((is_new[:, 1:] & ~is_new[:, :-1]).any(), without_ties, lambda: index)
-    grid = Grid(order, jnp.where(distinct[:, None] > 1, x, index), firsts, usable[:, 0], distinct)
-    return grid, lookup(x, firsts)
-
-
-class Curve(NamedTuple):
-    """A natural cubic spline, by its Taylor terms at sorted points that may be tied."""
-
-    x: Array
-    spacing: Array
-    """`(series,)`: the unit of x in which the derivatives are stated."""
-    values: Array
-    slopes: Array
-    curvatures: Array
-
-    def at(self, x: Array, derivative: int) -> Array:
-        """A derivative at `(series, m)` points that are not NaN."""
-        span, terms = self._terms(x, derivative)
-        here = [lookup(a, span) for a in (self.values, self.slopes, self.curvatures)]
-        change = lookup(self.curvatures, jnp.minimum(span + 1, self.x.shape[1] - 1)) - here[2]
-        return functools.reduce(jnp.add, map(jnp.multiply, terms, [*here, change]))
-
-    def variance_at(self, covariances: Array, x: Array, derivative: int) -> Array:
-        """Of `at`, given `ExactSmoother.covariances`."""
-        span, terms = self._terms(x, derivative)
-        pairs = zip(*np.triu_indices(4), jnp.unstack(covariances, axis=1), strict=True)
-        products = (
-            (1 + int(i != j)) * terms[i] * terms[j] * lookup(entry, span) for i, j, entry in pairs
-        )
-        return functools.reduce(jnp.add, products)
-
-    def bspline_coefficients(self, firsts: Array) -> Array:
-        """On the distinct x: each is the blossom at a knot and its two neighbours."""
-        gaps = jnp.diff(lookup(self.x, firsts)) / self.spacing[:, None]
-        before, after = pad_axis(gaps, 1, 0, axis=1), pad_axis(gaps, 0, 1, axis=1)
-        value, slope, curvature = (lookup(a, firsts) for a in self[2:])
-        inner = value + slope * (after - before) / 3 - curvature * before * after / 6
-        return jnp.concatenate([self.values[:, :1], inner, self.values[:, -1:]], axis=1)
-
-    def _terms(self, x: Array, derivative: int) -> tuple[Array, list[Array]]:
-        """Each x's span, and what multiplies f, f', f'' at its start and the change in f''."""
-        last, spacing = self.x.shape[1] - 1, self.spacing[:, None]
-        span = find_span(self.x, x)
-        inside = (x >= self.x[:, :1]) & (x <= self.x[:, -1:])
-        if derivative < 3:
-            span = jnp.where(x >= self.x[:, -1:], last, span)
-        start = lookup(self.x, span)
-        gap = (lookup(self.x, jnp.minimum(span + 1, last)) - start) / spacing
-        u = (x - start) / spacing
-        bent, rate = jnp.where(inside & (gap > 0), u, 0), divide_or_zero(inside, gap)
-        powers = [jnp.ones_like(u), u, bent**2 / 2, bent**3 / 6]
-        bent_powers = [(inside & (gap > 0)).astype(u.dtype), bent, *powers[2:]]
-        terms = [
-            (powers if k < 2 else bent_powers)[k - derivative] if k >= derivative else 0 * u
-            for k in range(4)
-        ]
-        terms[3] *= rate
-        return span, [term / spacing**derivative for term in terms]
 
 
 class ExactSmoother(Smoother):
@@ -153,7 +53,7 @@ class ExactSmoother(Smoother):
         total_weight = jnp.where(self.failed, 1, self.screening.total_weight)
         self.mean_weight = total_weight / jnp.where(self.failed, 1, self.n_points)
 
-        _, y, weights = points.made_safe(self.level, self.failed, grid.x)
+        _, y, weights = points.counted(self.level, self.failed)
         self.y, weights = y, weights / self.mean_weight[:, None]
         (squares,) = reduce_together((lax.stop_gradient(weights * y * y), lax.add, 0))
         self.least_misfit = LEAST_RELATIVE_MISFIT * squares
@@ -166,25 +66,27 @@ class ExactSmoother(Smoother):
         copies = (gaps[1:] == 0) & (y[1:] == y[:-1]) & (weights[1:] * weights[:-1] > 0)
         self.capacity = self.n_points - copies.sum(axis=0)
         self.nullity = jnp.full(1, 2.0)
-        self.log_unit = 3 * jnp.log(grid.spacing) + jnp.log(self.mean_weight)
+        self.log_unit = (3 * jnp.log(grid.spacing) + jnp.log(self.mean_weight))[None]
         spans = jnp.maximum(grid.distinct - 1, 1).astype(y.dtype)
-        self.upper = jnp.log(jnp.maximum(self.n_points, 1) * spans**3 / _SOFTEST) + STIFF_MARGIN
-        self.lower = 3 * typical_log(gaps) + typical_log(weights) + _LOG_FAINTEST
+        self.upper = (
+            jnp.log(jnp.maximum(self.n_points, 1) * spans**3 / _SOFTEST)[None] + STIFF_MARGIN
+        )
+        self.lower = (3 * typical_log(gaps) + typical_log(weights))[None] + _LOG_FAINTEST
 
     def evidence(self, strength: Array) -> Evidence:
-        return kalman.evidence(self.steps, _noise(strength))
+        return kalman.evidence(self.steps, _noise(strength[0]))
 
     def for_search(self) -> Smoother:
         return self if self.spectrum is None else _Tabulated(self, self.spectrum)
 
     def leave_one_out(self, strength: Array) -> Array:
-        before, after = kalman.from_both_sides(self.steps, _noise(strength))
+        before, after = kalman.from_both_sides(self.steps, _noise(strength[0]))
         others = before.joined(after)
         errors = self.steps.y - divide_or_zero(others.scaled_state()[0], others.determinant)
         return (self.steps.weight * errors**2).sum(axis=0)
 
     def solve(self, strength: Array) -> tuple[Curve, Array]:
-        """The curve and its edf."""
+        """The curve and its edf, at a `(series,)` strength."""
         noise, (_, weights, y) = _noise(strength), self.steps
         before, after = kalman.from_both_sides(self.steps, noise)
         every = before.observed(weights, y).joined(after)
@@ -227,21 +129,23 @@ class _Tabulated(ExactSmoother):
 
     def __init__(self, smoother: ExactSmoother, spectrum: Spectrum) -> None:
         vars(self).update(vars(smoother))
-        upper = self.upper.max(keepdims=True)
+        upper = self.upper.max(axis=1)
         complete = self.screening.n_points == self.grid.usable
-        self.looks_up = (complete | self.failed).all() & (upper - self.lower < REACH).all()
+        self.looks_up = (complete | self.failed).all() & (upper - self.lower[0] < REACH).all()
         self.table = spectrum.tabulate(self.y, upper)
 
     def evidence(self, strength: Array) -> Evidence:
-        strength = jnp.broadcast_to(strength, self.failed.shape)
-        return lax.cond(self.looks_up, self.table.evidence, super().evidence, strength)
+        strength = jnp.broadcast_to(strength, (1, len(self.failed)))
+        return lax.cond(
+            self.looks_up, lambda s: self.table.evidence(s[0]), super().evidence, strength
+        )
 
 
 def spectrum_of(x: Array, weights: Array, grid: Grid) -> Spectrum:
     """Of the series that have a y at every x of the grid."""
     smoother = ExactSmoother(Points(x, jnp.zeros_like(x), weights), grid)
     gaps, weights, _ = smoother.steps
-    roots, strength = jnp.sqrt(weights), jnp.exp(smoother.upper + _LOG_PROBE)
+    roots, strength = jnp.sqrt(weights), jnp.exp(smoother.upper[0] + _LOG_PROBE)
     pulses = jnp.eye(len(roots))[:, None] * divide_or_zero(1, roots)[..., None]
     steps = Steps(gaps[..., None], weights[..., None], pulses)
     before, after = kalman.from_both_sides(steps, _noise(strength)[:, None])

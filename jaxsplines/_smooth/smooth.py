@@ -1,42 +1,45 @@
 """Smoothing splines: least squares plus a penalty on roughness."""
 
-from typing import Any
-
-import jax
 import numpy as np
 
-from jaxsplines._data.arrays import batch_shape, with_rank
-from jaxsplines._data.pytrees import replace
+from jaxsplines._data.arrays import ArrayInput, batch_shape, with_rank
 from jaxsplines._data.report import report
 from jaxsplines._data.samples import as_samples
-from jaxsplines._data.status import Status, flag
-from jaxsplines._fit.constraints import check_constraint, constrain, smoothing_basis
-from jaxsplines._fit.generalised import smooth_family, with_offset
-from jaxsplines._fit.penalised import smooth_in_basis
+from jaxsplines._fit.basis_estimate import fit_in_basis
+from jaxsplines._fit.task import prepare
+from jaxsplines._results.estimate import CurveEstimate
 from jaxsplines._results.fit import Fit
 from jaxsplines._results.response import as_response
-from jaxsplines._results.task import prepare
-from jaxsplines._smooth.exact_fit import smooth_exactly
-from jaxsplines._solve.lam import Smoothness
+from jaxsplines._smooth.exact_estimate import smooth_exactly
+from jaxsplines._solve.cones import Constraint
+from jaxsplines._solve.criteria import Criterion
+from jaxsplines._solve.families import FamilyName, as_family
+from jaxsplines._solve.lam_search import Smoothness
+from jaxsplines._solve.roughness import PenaltyKind, Roughness
 from jaxsplines._splines.basis import Basis
-from jaxsplines._splines.penalty import Roughness
+from jaxsplines._splines.natural import NaturalBasis
+
+# A constraint needs a basis. By default it has a knot at every point up to 100 of them, and ever
+# fewer for each point beyond.
+_KNOTS_PER_FOURTH_ROOT = 32
+_MOST_KNOTS = 256
 
 
 def smooth(
-    x: Any,
-    y: Any,
+    x: ArrayInput,
+    y: ArrayInput,
     basis: Basis | None = None,
     *,
-    weights: Any = None,
-    lam: Any = None,
-    edf: Any = None,
-    criterion: str = "reml",
-    penalty: str = "derivative",
+    weights: ArrayInput | None = None,
+    lam: ArrayInput | None = None,
+    edf: ArrayInput | None = None,
+    criterion: Criterion = "reml",
+    penalty: PenaltyKind = "derivative",
     order: int = 2,
     shared: bool = False,
-    family: str = "gaussian",
-    offset: Any = None,
-    constraint: str | None = None,
+    family: FamilyName = "gaussian",
+    offset: ArrayInput | None = None,
+    constraint: Constraint | None = None,
 ) -> Fit:
     """For each series, the f that minimises `sum(w * (y - f(x))**2) + lam * penalty(f)`.
 
@@ -74,40 +77,35 @@ def smooth(
         [2.0, 1.1, 5.0, 2.0]
     """
     smoothness = Smoothness.checked(lam, edf, criterion, shared)
-    y, offset = as_response(y, family, offset)
-    x, y, weights = as_samples(x, y, weights)
+    distribution = as_family(family)
+    y, offset = as_response(y, distribution, offset)
+    positions, values, weights = as_samples(x, y, weights)
     settings = {"edf" if lam is None else "lam": np.empty((*smoothness.batch_shape, 0))}
-    y = with_rank(y, len(batch_shape(x=x, y=y, weights=weights, **settings)))
+    values = with_rank(values, len(batch_shape(x=positions, y=values, weights=weights, **settings)))
     if basis is None and constraint is not None:
-        basis = smoothing_basis(x.shape[-1])
+        basis = _default_basis(positions.shape[-1])
+    task = prepare(positions, values, weights, NaturalBasis(0) if basis is None else basis, offset)
+    estimate: CurveEstimate
     if basis is None:
         if (penalty, order) != ("derivative", 2):
             raise ValueError(
                 f"penalty={penalty!r} with order={order!r} needs a basis, such as "
                 "js.BSplineBasis(20). Without one, the penalty is on the second derivative."
             )
-        if family != "gaussian":
+        if not distribution.is_quadratic:
             raise ValueError(f"family={family!r} needs a basis, such as js.BSplineBasis(20).")
-        result = smooth_exactly(x, y, weights, smoothness)
+        estimate = smooth_exactly(task, smoothness)
     else:
-        task = prepare(x, y, weights, basis)
-        roughness = Roughness.checked(task.basis, penalty, order)
-        check_constraint(constraint, task.basis)
-        if family == "gaussian":
-            result = smooth_in_basis(task, roughness, smoothness)
-        else:
-            result = smooth_family(task, family, offset, roughness, smoothness)
-    if family == "gaussian":
-        result = with_offset(result, offset)
-        if lam is None and edf is None and not shared:
-            result = replace(result, status=_flag_interpolation(result._curve))
-    result = constrain(result, constraint)
-    report(result.status)
-    return result
+        if criterion == "loocv" and not distribution.is_quadratic:
+            raise ValueError(
+                f'criterion="loocv" needs Gaussian errors. For {family!r} use "reml" or "gcv".'
+            )
+        roughness = Roughness.checked(task.space, penalty, order)
+        estimate = fit_in_basis(task, distribution, constraint, (roughness, smoothness))
+    report(estimate.status)
+    return Fit(estimate)
 
 
-@jax.jit
-def _flag_interpolation(fit: Any) -> jax.Array:
-    """On a few points, even an interior minimum may leave no freedom to measure the noise."""
-    bent = fit._estimator.weight.mantissa < np.inf
-    return fit.status | flag(bent & (fit.n_points - fit.edf < 1), Status.INTERPOLATES)
+def _default_basis(length: int) -> Basis:
+    thinned = round(_KNOTS_PER_FOURTH_ROOT * length**0.25)
+    return NaturalBasis(min(max(length - 2, 0), thinned, _MOST_KNOTS))

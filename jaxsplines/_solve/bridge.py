@@ -1,10 +1,13 @@
-"""The faint penalty that settles coefficients which the data leave undetermined."""
+"""The *bridge*: a faint penalty that settles the coefficients which the data leave undetermined.
+
+Of all the curves that fit equally well, it picks the one that crosses a gap most smoothly.
+"""
 
 import functools
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxsplines._backend.arithmetic import divide_or_zero
 from jaxsplines._bspline.recursion import sliding_windows
@@ -13,6 +16,11 @@ from jaxsplines._linalg.banded import add_up_band, band_width
 
 # Keeps the slopes on either side of a jump, where two control points coincide, related.
 _LEAST_SHARE = 0.02
+
+
+def bridge_width(space: Space) -> int:
+    """How many off-diagonals a Gram matrix needs, so that adding the bridge does not widen it."""
+    return 1 if space.degree == 0 and space.ends != "periodic" else 2
 
 
 @functools.singledispatch
@@ -40,9 +48,3 @@ def bridge_penalty(space: Space, breaks: Array) -> Array:
     stencil = jnp.where(space.idle(breaks)[columns.T].any(axis=0)[None], 0, stencil)
     blocks = stencil[:, None] * stencil[None]
     return add_up_band(blocks, columns, space.size, band_width(columns))
-
-
-def bridge_strength(gram: Array, bridged: Array, relative: float) -> Array:
-    """`(1, 1, series)`: `relative` times the Gram matrix's scale where `bridged`, else 0."""
-    scale = lax.stop_gradient(gram[:, :1].max(axis=0, keepdims=True))
-    return jnp.where(bridged[None, None], relative * scale, 0)

@@ -5,21 +5,32 @@ Each inequality compares one unknown with a mix of the next one or two, which is
 banded elimination can hold as an equality.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxsplines._backend.arithmetic import divide_or_zero, pad_axis
 from jaxsplines._bspline.space import Space
+from jaxsplines._data.arrays import one_of
+from jaxsplines._data.status import Status, flag
 
-# Which derivative each shape bounds, and on which side of its bound an unknown then lies.
-SHAPES = {
-    "increasing": (1, -1),
-    "decreasing": (1, 1),
-    "convex": (2, 1),
-    "concave": (2, -1),
-    "nonnegative": (0, 1),
+Constraint = Literal["increasing", "decreasing", "convex", "concave", "nonnegative"]
+
+
+class Shape(NamedTuple):
+    """Which derivative a constraint bounds, and on which side of its bound an unknown then lies."""
+
+    order: int
+    side: int
+
+
+SHAPES: dict[Constraint, Shape] = {
+    "increasing": Shape(1, -1),
+    "decreasing": Shape(1, 1),
+    "convex": Shape(2, 1),
+    "concave": Shape(2, -1),
+    "nonnegative": Shape(0, 1),
 }
 
 
@@ -59,9 +70,9 @@ class Cone(NamedTuple):
         return band + ahead * pad_axis(band, -1, 1, axis=1) + below
 
 
-def cone_of(shape: str, space: Space, breaks: Array) -> Cone:
+def cone_of(constraint: Constraint, space: Space, breaks: Array) -> Cone:
     """The inequalities for one of `SHAPES`. Periodic spaces can only be nonnegative."""
-    order, side = SHAPES[shape]
+    order, side = SHAPES[constraint]
     live = ~space.idle(breaks)
     zeros = jnp.zeros(live.shape)
     applies = live & pad_axis(live, -order, order) if order <= space.size else live & False
@@ -84,8 +95,28 @@ def cone_of(shape: str, space: Space, breaks: Array) -> Cone:
     return Cone(side, (share / (1 - share * shear))[:, None], applies, shear)
 
 
-def can_jump(space: Space, breaks: Array) -> Array:
-    """`(series,)`: whether knots repeat so often that the splines need not be continuous."""
-    knots = space.knot_vector(breaks).T[1 : -space.degree - 1]
-    inside = (knots > breaks.T[:1]) & (knots < breaks.T[-1:])
-    return (inside & (space.polygon_gaps(breaks) == 0)).any(axis=0)
+def check_constraint(constraint: Constraint | None, space: Space) -> None:
+    """Raise unless the caller's choice is None, or a shape that makes sense on `space`."""
+    if constraint is None:
+        return
+    order = SHAPES[one_of(constraint, "constraint", SHAPES)].order
+    if order > 0 and space.ends == "periodic":
+        raise ValueError(
+            f"A periodic curve that is {constraint} is constant. With a PeriodicBasis, "
+            'the only constraint is "nonnegative".'
+        )
+    if order == 2 and space.multiplicity > space.degree:
+        raise ValueError(
+            f"A {constraint} curve cannot jump, but the pieces of this basis are disconnected. "
+            "Use a degree of 1 or more, and a continuity of 0 or more."
+        )
+
+
+def flag_jumps(constraint: Constraint | None, space: Space, breaks: Array) -> Array:
+    """Fail the series whose curve is to be convex or concave, but whose knots let it jump."""
+    if constraint is None or SHAPES[constraint].order < 2:
+        return jnp.int32(0)
+    knots = space.knot_vector(breaks)
+    left, right = knots[..., 1 : -space.degree - 1], knots[..., space.degree + 1 : -1]
+    inside = (left > breaks[..., :1]) & (left < breaks[..., -1:])
+    return flag((inside & (left == right)).any(axis=-1), Status.INVALID_SETTING)

@@ -1,23 +1,26 @@
-"""Products with the design matrix B of a tile of series.
+"""Products with the design matrix B of a tile of series, whose rows are a basis at the points.
 
-Points are `(series, n)`, as they arrive; unknowns are `(size, series)` and Gram matrices
-are bands, as the solver wants them. Either may have one series that all share.
+Points are `(series, n)`, as they arrive. Unknowns are `(size, series)`, and a spline's Gram matrix
+is a band, as the solver wants them. Each may have one series that all share.
 """
 
 import functools
+from collections.abc import Callable
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxsplines._backend.arithmetic import add_rows, einsum, pad_axis
+from jaxsplines._backend.arithmetic import add_rows, einsum, lookup_rows, pad_axis
 from jaxsplines._backend.fusion import materialise
-from jaxsplines._backend.long_series import sum_over_stretches
+from jaxsplines._backend.long_series import sum_over_segments
 from jaxsplines._bspline.space import Space
 from jaxsplines._bspline.spans import find_span
 from jaxsplines._linalg.banded import add_up_band, add_up_vector
 
+# How many float64 numbers fill a vector register.
 _LANES = 4
 # Beyond these, matrix products with a dense B cost more than scattering the points.
 _MOST_DENSE_COLUMNS = 1024
@@ -25,7 +28,32 @@ _MOST_DENSE_ELEMENTS = 2**24
 _FEWEST_DENSE_SERIES = 8
 
 
-class Design:
+class Design(Protocol):
+    """All that the solver asks of B."""
+
+    def values(self, unknowns: Array) -> Array:
+        """`B c`: the curve at the points."""
+
+    def project(self, values: Array) -> Array:
+        """`B' v`."""
+
+    def normal_equations(self, weights: Array, values: Array) -> tuple[Array, Array]:
+        """`B'WB` and `B' v`, in one pass over the points."""
+
+
+def leverages(design: Design, trace: Callable[[Array], Array], weights: Array) -> Array:
+    """The diagonal of the hat matrix, `w b' A^-1 b`, given the function `trace(A^-1 gram)`.
+
+    The Gram matrix is the sum of `w b b'`, so `b' A^-1 b` is the slope of that trace in w.
+    """
+
+    def total(weights: Array) -> Array:
+        return trace(design.normal_equations(weights, jnp.zeros_like(weights))[0]).sum()
+
+    return weights * jax.grad(total)(weights)
+
+
+class SpanDesign:
     """B for series that each have their own points or knots. It is never formed.
 
     On a span every B-spline is a nonnegative mix of the Bernstein terms
@@ -47,10 +75,7 @@ class Design:
     def at_points(self, tables: Array) -> list[Array]:
         """Each point's entry in each of `(k, series, spans)` tables."""
         slots = self._slots(self.span, tables.shape[1])
-        return [
-            table.at[slots].get(mode="promise_in_bounds", wrap_negative_indices=False)
-            for table in materialise(tables.reshape(len(tables), -1))
-        ]
+        return [lookup_rows(table, slots) for table in materialise(tables.reshape(len(tables), -1))]
 
     def by_span(self, values: Array) -> Array:
         """Sum `(series, n, ...)` values to `(series, spans, ...)`."""
@@ -73,12 +98,10 @@ class Design:
         return add_up_vector(times(self.extraction, sums), self.space.columns, self.space.size)
 
     def values(self, unknowns: Array) -> Array:
-        """`B c`: the spline at the points."""
-        products = map(jnp.multiply, self.at_points(self.polynomials(unknowns).mT), self.terms())
-        return functools.reduce(jnp.add, products)
+        tables = self.at_points(self.polynomials(unknowns).mT)
+        return add_rows(map(jnp.multiply, tables, self.terms()))
 
     def project(self, values: Array) -> Array:
-        """`B' v`."""
         return self.gathered(jnp.stack([self.by_span(values * term).T for term in self.terms()]))
 
     def moments(self, weights: Array, values: Array) -> tuple[Array, Array]:
@@ -104,11 +127,9 @@ class Design:
         """`B'WB`, from the first of the `moments`."""
         blocks = mix(self.extraction, mix(self.extraction, products).swapaxes(0, 1))
         space = self.space
-        band = add_up_band(blocks, space.columns, space.size, space.width)
-        return pin_idle(space, self.breaks, band)
+        return add_up_band(blocks, space.columns, space.size, space.width)
 
     def normal_equations(self, weights: Array, values: Array) -> tuple[Array, Array]:
-        """`B'WB` and `B' v`, in one pass over the points."""
         products, loads = self.moments(weights, values)
         return self.gram(products), self.gathered(loads)
 
@@ -153,7 +174,7 @@ class Design:
         # XLA vectorises across the lanes only if they fill whole registers.
         first, second = np.array(lanes + lanes[-1:] * (-len(lanes) % _LANES)).T
 
-        def stretch_sums(span: Array, u: Array, weights: Array, values: Array) -> Array:
+        def segment_sums(span: Array, u: Array, weights: Array, values: Array) -> Array:
             u, weights, values = (a[..., None] for a in (u, weights, values))
             scale = values
             for power in np.unique(second[second >= 0]):
@@ -162,7 +183,7 @@ class Design:
                 )
             return self._scatter(span, scale * self._term(u, first))
 
-        return sum_over_stretches(stretch_sums, self.span, self.u, weights, values).T
+        return sum_over_segments(segment_sums, self.span, self.u, weights, values).T
 
     def _sums_on_grid(self, pairs: list[tuple[int, int]], weights: Array, values: Array) -> Array:
         """`_sums` as matrix products, for series that share their points and knots."""
@@ -179,8 +200,8 @@ class SharedDesign:
     """B for series on one grid with the same knots: a small dense matrix serves them all."""
 
     def __init__(self, space: Space, breaks: Array, x: Array) -> None:
-        self.space, self.breaks = space, breaks
-        design = Design(space, breaks, x)
+        self.space = space
+        design = SpanDesign(space, breaks, x)
         span, terms = design.span[0], jnp.concatenate(design.terms())
         local = times(design.extraction[..., 0][:, :, span], terms)
         local, columns = materialise((local, jnp.asarray(space.columns.T)[:, span]))
@@ -188,21 +209,22 @@ class SharedDesign:
         self.transpose = materialise(add_rows(jnp.where(hits, local[:, None], 0)))
 
     def values(self, unknowns: Array) -> Array:
-        """`B c`: the spline at the points."""
         return einsum("ps,pn->sn", unknowns, self.transpose)
 
     def project(self, values: Array) -> Array:
-        """`B' v`."""
         return einsum("sn,pn->sp", materialise(values), self.transpose).T
 
     def normal_equations(self, weights: Array, values: Array) -> tuple[Array, Array]:
-        """`B'WB` and `B' v`."""
         size, width = self.space.size, self.space.width
         padded = pad_axis(self.transpose, 0, width)
         products = padded[np.arange(size)[:, None] + np.arange(width + 1)]
         products *= self.transpose[:, None]
-        gram = einsum("pkn,sn->pks", products, weights)
-        return pin_idle(self.space, self.breaks, gram), self.project(values)
+        return einsum("pkn,sn->pks", products, weights), self.project(values)
+
+
+def transpose_of(design: Design) -> Array:
+    """The `(size, n)` matrix `B'` of a design for which `suits_shared_design` holds."""
+    return design.transpose  # type: ignore[attr-defined]
 
 
 def suits_shared_design(space: Space, points: int, series: int) -> bool:
@@ -224,23 +246,16 @@ def tile_footprint(space: Space, points: int, shared: bool) -> int:
 
 
 @functools.singledispatch
-def make_design(space: Space, breaks: Array, x: Array, series: int) -> Design | SharedDesign:
+def make_design(space: Space, breaks: Array, x: Array, series: int) -> Design:
     """The faster design for a tile of `series`. All x must be finite."""
     shared = len(x) == len(breaks) == 1 and suits_shared_design(space, x.shape[1], series)
-    return (SharedDesign if shared else Design)(space, breaks, x)
-
-
-def pin_idle(space: Space, breaks: Array, gram: Array) -> Array:
-    """Give idle unknowns a diagonal entry, so that they come out as zero and not as singular."""
-    scale = lax.stop_gradient(gram[:, :1].max(axis=0, keepdims=True))
-    return gram + pad_axis(jnp.where(space.idle(breaks)[:, None], scale, 0), 0, space.width, axis=1)
+    return (SharedDesign if shared else SpanDesign)(space, breaks, x)
 
 
 @jax.jit
 def mix(matrix: Array, other: Array) -> Array:
     """A matrix product over the first two axes, elementwise over the rest."""
-    products = (matrix[:, j, None] * other[None, j] for j in range(len(other)))
-    return functools.reduce(jnp.add, products)
+    return add_rows(matrix[:, j, None] * other[None, j] for j in range(len(other)))
 
 
 @jax.jit

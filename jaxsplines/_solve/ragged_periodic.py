@@ -6,7 +6,6 @@ onto its own number of unknowns.
 """
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +17,7 @@ from jaxsplines._bspline.space import Space
 from jaxsplines._bspline.tails import Tails, onto_domain
 from jaxsplines._linalg import banded
 from jaxsplines._solve.bridge import bridge_penalty
-from jaxsplines._solve.design import make_design, pin_idle
+from jaxsplines._solve.design import Design, make_design, transpose_of
 from jaxsplines._solve.variance import factor_of, variance_at
 
 
@@ -47,10 +46,10 @@ class Unrolled(Space):
 
     def knot_vector(self, breaks: Array) -> Array:
         index = np.arange(-self.degree, self.spans + self.degree + 1, dtype=np.int32)
-        cycles, within = jnp.divmod(index[(None,) * (breaks.ndim - 1)], spans_in_use(breaks))
+        wraps, within = jnp.divmod(index[(None,) * (breaks.ndim - 1)], spans_in_use(breaks))
         lower, upper = breaks[..., :1], breaks[..., -1:]
-        knots = lookup(breaks, within) + (upper - lower) * cycles.astype(breaks.dtype)
-        return jnp.where((cycles == 1) & (within == 0), upper, knots)
+        knots = lookup(breaks, within) + (upper - lower) * wraps.astype(breaks.dtype)
+        return jnp.where((wraps == 1) & (within == 0), upper, knots)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,27 +98,23 @@ class RaggedCycle(Space):
 class WrappedDesign:
     """The design of a `RaggedCycle`, from one of its unrolled space."""
 
-    def __init__(self, space: RaggedCycle, breaks: Array, unrolled: Any) -> None:
+    def __init__(self, space: RaggedCycle, breaks: Array, unrolled: Design) -> None:
         self.space, self.breaks, self.unrolled = space, breaks, unrolled
 
     @property
     def transpose(self) -> Array:
         """`B'`, where the unrolled design is dense."""
-        return self._wrap(self.unrolled.transpose)
+        return self._wrap(transpose_of(self.unrolled))
 
     def values(self, unknowns: Array) -> Array:
-        """`B c`: the spline at the points."""
         return self.unrolled.values(self.space.unwrap(unknowns.T, self.breaks).T)
 
     def project(self, values: Array) -> Array:
-        """`B' v`."""
         return self._wrap(self.unrolled.project(values))
 
     def normal_equations(self, weights: Array, values: Array) -> tuple[Array, Array]:
-        """`B'WB` and `B' v`."""
         gram, projected = self.unrolled.normal_equations(weights, values)
-        gram = _wrap_band(gram, self.breaks)
-        return pin_idle(self.space, self.breaks, gram), self._wrap(projected)
+        return _wrap_band(gram, self.breaks), self._wrap(projected)
 
     def _wrap(self, vector: Array) -> Array:
         rows = alternating(jnp.arange(len(vector))[:, None], spans_in_use(self.breaks).T)
@@ -127,7 +122,7 @@ class WrappedDesign:
 
 
 @make_design.register
-def _make_design(space: RaggedCycle, breaks: Array, x: Array, series: int) -> Any:
+def _make_design(space: RaggedCycle, breaks: Array, x: Array, series: int) -> Design:
     return WrappedDesign(space, breaks, make_design(space.unrolled, breaks, x, series))
 
 

@@ -1,4 +1,4 @@
-"""Sums over a fit's points, for its statistics."""
+"""The sums over a fit's points from which its scalar statistics follow."""
 
 from typing import NamedTuple
 
@@ -6,49 +6,48 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import divide_or_zero
-from jaxsplines._bspline.space import Space
-from jaxsplines._data.points import Points
-from jaxsplines._solve.design import make_design
+from jaxsplines._solve.families import Family
 
 _MODERATE_SIZE = 2.0**30
+_LEAST_CURVATURE = 1e-100
 
 
 class Sums(NamedTuple):
-    """Over the present points of each series; zero where it failed."""
+    """Weighted sums over the present points of each series; zero where it failed.
+
+    The first four are in the square of `unit`, so that float32 can hold them whatever y's size.
+    """
 
     residual_squares: Array
     total_squares: Array
     """About the weighted mean."""
-    log_weights: Array
+    deviance: Array
+    pearson: Array
+    log_constant: Array
+    """As `Family.log_constant` gives it."""
     unit: Array
-    """A power of two, in whose square the sums of squares are given."""
+    """A power of two."""
 
     @property
     def rss(self) -> Array:
         return self.residual_squares * self.unit * self.unit
 
 
-def sum_over_points(
-    space: Space, points: Points, breaks: Array, coefficients: Array, failed: Array
-) -> Sums:
-    """Sum the residuals themselves, since `y'y - c'B'y` cancels for a close fit."""
-    level, unknowns = space.centred(coefficients)
-    x, y, weights = points.made_safe(level, failed, breaks)
-    design = make_design(space, breaks, x, len(level))
-    return sums_of(y, y - design.values(unknowns), weights)
+def sums_of(family: Family, y: Array, weights: Array, link: Array) -> Sums:
+    """Sum finite `(series, n)` arrays, in which absent points have no weight.
 
-
-def sums_of(y: Array, residuals: Array, weights: Array) -> Sums:
-    """For finite `(series, n)` arrays, with no weight on absent points."""
+    The residuals themselves are summed, since `y'y - c'B'y` cancels for a close fit.
+    """
     mean = divide_or_zero((weights * y).sum(axis=1), weights.sum(axis=1))
     total = (weights * (y - mean[:, None]) ** 2).sum(axis=1)
+    squares = deviance = pearson = (weights * (y - family.mean(link)) ** 2).sum(axis=1)
     unit = unit_of(jnp.sqrt(lax.stop_gradient(total)))
-    return Sums(
-        (weights * residuals**2).sum(axis=1) / unit**2,
-        total / unit**2,
-        jnp.log(jnp.where(weights > 0, weights, 1)).sum(axis=1),
-        unit,
-    )
+    if not family.is_quadratic:
+        _, residual, curvature = family.expand(y, link)
+        deviance = jnp.maximum((weights * family.deviances(y, link)).sum(axis=1), 0)
+        pearson = (weights * residual**2 / jnp.maximum(curvature, _LEAST_CURVATURE)).sum(axis=1)
+    scaled = (part / unit**2 for part in (squares, total, deviance, pearson))
+    return Sums(*scaled, family.log_constant(y, weights).sum(axis=1), unit)  # type: ignore[call-arg]
 
 
 def unit_of(size: Array) -> Array:

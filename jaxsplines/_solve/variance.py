@@ -15,13 +15,7 @@ from jaxsplines._backend.arithmetic import add_rows, lookup
 from jaxsplines._bspline.evaluation import extrapolated_values
 from jaxsplines._bspline.space import Space
 from jaxsplines._bspline.tails import Tails
-from jaxsplines._data.points import Points
 from jaxsplines._linalg import banded
-from jaxsplines._solve.bridge import bridge_penalty, bridge_strength
-from jaxsplines._solve.design import make_design
-
-# Stronger than in the fit, so that the vast variance in a gap stays out of the data's.
-_BRIDGE_STRENGTH = 1e-8
 
 
 def root_of(factor: banded.Factor) -> Array:
@@ -34,14 +28,6 @@ def factor_of(root: Array) -> banded.Factor:
     """The inverse of `root_of`; the condition is not kept."""
     rows = jnp.moveaxis(root, 0, -1)
     return banded.Factor(rows[:, 0] ** 2, rows[:, 1:] / rows[:, :1], jnp.ones(len(root)))
-
-
-def gram_root(space: Space, points: Points, breaks: Array, failed: Array, bridged: Array) -> Array:
-    """The root of `B'WB`, which is bridged where it is singular."""
-    x, y, weights = points.made_safe(jnp.zeros(len(failed)), failed, breaks)
-    gram, _ = make_design(space, breaks, x, len(failed)).normal_equations(weights, y)
-    penalty = bridge_strength(gram, bridged, _BRIDGE_STRENGTH) * bridge_penalty(space, breaks)
-    return root_of(banded.factorise(banded.add(gram, penalty)))
 
 
 @functools.singledispatch

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self, get_args
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,19 @@ from jax.typing import DTypeLike
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._backend.sharding import with_inferred_sharding
 from jaxsplines._bspline.evaluation import extrapolated_values, spread_columns
-from jaxsplines._bspline.placement import data_range, make_breaks, quantile_knots, uniform_knots
+from jaxsplines._bspline.placement import (
+    KnotPlacement,
+    data_range,
+    make_breaks,
+    quantile_knots,
+    uniform_knots,
+)
 from jaxsplines._bspline.space import Space
 from jaxsplines._bspline.tails import Tails
 from jaxsplines._data.arrays import (
     AnyArray,
+    ArrayInput,
+    BatchIndex,
     batch_shape,
     float_dtype,
     is_traced,
@@ -31,8 +39,9 @@ from jaxsplines._data.points import equal_weights
 from jaxsplines._data.pytrees import pytree, replace, select_series, static
 from jaxsplines._data.samples import as_samples
 from jaxsplines._data.status import Status, has
+from jaxsplines._solve.roughness import Knots, PenaltyKind, Roughness
 from jaxsplines._splines.knots import checked_knots, convert_positions
-from jaxsplines._splines.penalty import penalty_matrix
+from jaxsplines._splines.penalty_matrix import penalty_matrix
 from jaxsplines._splines.query import as_query, measure
 from jaxsplines._splines.spline import MAX_DEGREE, TAILS, Spline, spline_on_axis
 
@@ -61,11 +70,13 @@ class Basis(abc.ABC):
     """None until some position is known; knots without an axis are in the caller's units."""
     n_knots: int = static()
     degree: int = static()
-    placement: str = static()
+    placement: KnotPlacement = static()
 
-    def __init__(self, knots: Any, degree: int, domain: Any, placement: str) -> None:
+    def __init__(
+        self, knots: ArrayInput, degree: int, domain: ArrayInput | None, placement: KnotPlacement
+    ) -> None:
         count, positions, ends, axis = convert_positions(knots, domain)
-        placement = one_of(placement, "placement", ("quantile", "uniform"))
+        placement = one_of(placement, "placement", get_args(KnotPlacement))
         if positions is None and ends is not None and (placement == "uniform" or count == 0):
             positions = uniform_knots(count, ends)
         vars(self).update(
@@ -88,14 +99,14 @@ class Basis(abc.ABC):
         return self.space.size
 
     @property
-    def knots(self) -> Any:
+    def knots(self) -> AnyArray:
         """The interior knots, `(..., K)`, in the caller's units; until placed, their count."""
         if self.knot_offsets is None:
             return self.n_knots
         return self.knot_offsets if self.axis is None else self.axis.restore(self.knot_offsets)
 
     @property
-    def domain(self) -> Any:
+    def domain(self) -> AnyArray:
         """The ends of the domain, `(..., 2)`, in the caller's units; until placed, None."""
         return None if self.domain_offsets is None else self.known_axis.restore(self.domain_offsets)
 
@@ -109,7 +120,7 @@ class Basis(abc.ABC):
         """The shape of the leading axes, along which series have their own positions."""
         return np.broadcast_shapes(*(leaf.shape[:-1] for leaf in jax.tree.leaves(self)))
 
-    def place(self, x: Any, *, weights: Any = None) -> Self:
+    def place(self, x: ArrayInput, *, weights: ArrayInput | None = None) -> Self:
         """Fix whichever of the knots and domain are still open.
 
         They come from each series' finite x of positive weight; both are `(..., n)`.
@@ -120,7 +131,7 @@ class Basis(abc.ABC):
             x, None if weights is None else to_device(weights, dtype), dtype
         )[0]
 
-    def __call__(self, x: Any, derivative: int = 0, intercept: bool = True) -> Array:
+    def __call__(self, x: ArrayInput, derivative: int = 0, intercept: bool = True) -> Array:
         """The design matrix at `(..., m)` points, `(..., m, size)`.
 
         Without the `intercept` there is one column fewer, and constants leave the span: these
@@ -128,38 +139,55 @@ class Basis(abc.ABC):
         """
         return self._design(x, derivative, intercept, dense=True)
 
-    def local(self, x: Any, derivative: int = 0, intercept: bool = True) -> LocalDesign:
+    def local(self, x: ArrayInput, derivative: int = 0, intercept: bool = True) -> LocalDesign:
         """The design matrix in sparse form, whose width does not grow with the knots."""
         return self._design(x, derivative, intercept, dense=False)
 
-    def penalty(self, kind: str = "derivative", order: int = 2) -> Any:
+    def penalty(self, kind: PenaltyKind = "derivative", order: int = 2) -> AnyArray:
         """The `(..., size, size)` matrix S for which `c @ S @ c` is `smooth`'s penalty.
 
         `kind` is `"derivative"`, `"difference"` or `"ridge"`. The basis must be placed.
         """
-        return penalty_matrix(self, kind, order)
+        roughness = Roughness.checked(self.space, kind, order)
+        if not self.is_placed:
+            raise ValueError(
+                "The penalty depends on the knots and the domain, which are not fixed yet. "
+                "Call basis.place(x) first, or use the basis of a fit."
+            )
+        basis = self.with_rank(len(self.batch_shape))
+        if is_traced(*jax.tree.leaves(basis)):
+            return basis._penalty(roughness, float_dtype(self.knot_offsets, self.domain_offsets))
+        # NumPy float64, since a power of x's unit may overflow float32.
+        with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+            return np.array(basis._penalty(roughness, np.dtype(np.float64)))
 
-    def __getitem__(self, index: Any) -> Self:
+    def __getitem__(self, index: BatchIndex) -> Self:
         return select_series(self, self.batch_shape, index)
 
     def __repr__(self) -> str:
         state = "placed" if self.is_placed else "not placed"
         return f"{type(self).__name__}({self.n_knots} knots, degree {self.degree}, {state})"
 
+    # What follows serves the library's fitters, and is not part of the public interface.
+
     @property
     def tails(self) -> Tails:
+        """How the splines continue beyond the domain."""
         modes = {"free": "polynomial", "natural": "linear", "periodic": "periodic"}
         return TAILS[modes[self.space.ends]]
 
     @property
     def known_axis(self) -> Axis:
+        """The axis of a basis that is known to have one."""
         assert self.axis is not None
         return self.axis
 
     def with_rank(self, rank: int) -> Self:
+        """The same basis with `rank` batch axes."""
         return jax.tree.map(lambda leaf: with_rank(leaf, rank), self)
 
-    def measure(self, x: AnyArray, dtype: DTypeLike) -> Any:
+    def measure(self, x: AnyArray, dtype: DTypeLike) -> AnyArray:
+        """Convert positions to offsets on the basis' axis."""
         cycle = self.domain_offsets if self.space.ends == "periodic" else None
         return measure(x, self.known_axis, dtype, cycle)
 
@@ -240,6 +268,20 @@ class Basis(abc.ABC):
             jnp.asarray(self.knot_offsets, dtype), jnp.asarray(self.domain_offsets, dtype)
         )
 
+    def layout(self, dtype: DTypeLike) -> Knots:
+        """The positions that the solver needs of a placed basis."""
+        return Knots(self.breaks(dtype)[0])
+
+    @functools.partial(jax.jit, static_argnums=(1, 2))
+    def _penalty(self, roughness: Roughness, dtype: np.dtype) -> Array:
+        def kernel(basis: Basis) -> Array:
+            knots = basis.layout(jnp.float64)
+            matrix = penalty_matrix(roughness, basis.space, knots, basis.own_coefficients)
+            return jnp.where(basis.padded_knots(jnp.float64)[1][..., None], jnp.nan, matrix)
+
+        rank = len(self.batch_shape)
+        return map_series(kernel, self, rank=rank, dtype=dtype, footprint=self.size**2)
+
     def padded_knots(self, dtype: DTypeLike) -> tuple[Array, Array]:
         """The knot vector, and a `(..., 1)` mask of the series where it is a stand-in."""
         breaks, status = self.breaks(dtype)
@@ -255,7 +297,7 @@ class Basis(abc.ABC):
         """Finite B-spline coefficients of a spline in this space, in this basis' terms."""
         return coefficients[..., : self.size]
 
-    def _design(self, x: Any, derivative: int, intercept: bool, dense: bool) -> Any:
+    def _design(self, x: ArrayInput, derivative: int, intercept: bool, dense: bool) -> AnyArray:
         points, dtype, scalar = as_query(x, self.batch_shape, None)
         basis = self if self.is_placed else self.place(points)
         derivative = whole_number(derivative, "derivative")
@@ -266,11 +308,12 @@ class Basis(abc.ABC):
     @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
     def design_at(
         self, x: Array, derivative: int, intercept: bool, dense: bool, scalar: bool
-    ) -> Any:
+    ) -> AnyArray:
+        """The design matrix at offsets: dense or a `LocalDesign`, and for one point if `scalar`."""
         rank = max(x.ndim - 1, len(self.batch_shape))
         size = self.size - (not intercept)
 
-        def design(basis: Basis, x: Array) -> Any:
+        def design(basis: Basis, x: Array) -> AnyArray:
             undefined = jnp.isnan(x) | basis.padded_knots(x.dtype)[1]
             columns, values = basis._entries(jnp.where(jnp.isnan(x), 0, x), derivative, intercept)
             if dense:
@@ -289,6 +332,7 @@ class Basis(abc.ABC):
         return columns % self.size - (not intercept), values
 
     def bspline_entries(self, x: Array, derivative: int) -> tuple[Array, Array]:
+        """The B-splines that act at each offset, and their values: `(degree + 1, ..., m)`."""
         knot_vector, _ = self.padded_knots(x.dtype)
         return extrapolated_values(knot_vector, self.degree, self.tails, x, derivative)
 
@@ -301,7 +345,7 @@ def _presorted(x: AnyArray) -> AnyArray:
     return np.sort(values) if (values[..., 1:] < values[..., :-1]).any() else x
 
 
-def require_basis(value: Any) -> None:
+def require_basis(value: object) -> None:
     """Raise unless the caller's `basis` argument is one."""
     if not isinstance(value, Basis):
         raise TypeError(f"basis must be a basis such as js.BSplineBasis(8), got {value!r}.")

@@ -1,14 +1,15 @@
 """The natural cubic basis, with the same columns as R's `ns`."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxsplines._backend.arithmetic import lookup
 from jaxsplines._bspline.evaluation import domain_of, spread_columns
+from jaxsplines._bspline.placement import KnotPlacement
 from jaxsplines._bspline.recursion import local_values
 from jaxsplines._bspline.space import Space
+from jaxsplines._data.arrays import ArrayInput
 from jaxsplines._data.pytrees import pytree
 from jaxsplines._splines.basis import Basis
 
@@ -33,7 +34,13 @@ class NaturalBasis(Basis):
         5
     """
 
-    def __init__(self, knots: Any, *, domain: Any = None, placement: str = "quantile") -> None:
+    def __init__(
+        self,
+        knots: ArrayInput,
+        *,
+        domain: ArrayInput | None = None,
+        placement: KnotPlacement = "quantile",
+    ) -> None:
         super().__init__(knots, 3, domain, placement)
 
     @property
@@ -41,7 +48,7 @@ class NaturalBasis(Basis):
         return Space(3, self.n_knots + 1, ends="natural")
 
     def own_coefficients(self, coefficients: Array) -> Array:
-        for mirror in self._mirrors(coefficients.dtype, skipped=0):
+        for mirror in self.reflections(coefficients.dtype, skipped=0):
             coefficients = reflect(coefficients, mirror)
         return coefficients[..., 2:]
 
@@ -49,7 +56,7 @@ class NaturalBasis(Basis):
         skipped = int(not intercept)
         columns, values = self.bspline_entries(x, derivative)
         columns, values = columns - skipped, jnp.where(columns < skipped, 0, values)
-        first, second = self._mirrors(x.dtype, skipped)
+        first, second = self.reflections(x.dtype, skipped)
 
         def along(mirror: Array) -> Array:
             return (lookup(mirror[None], jnp.maximum(columns, 0)) * values).sum(axis=0)
@@ -68,7 +75,7 @@ class NaturalBasis(Basis):
             jnp.concatenate([values, -changes]),
         )
 
-    def _mirrors(self, dtype: Any, skipped: int) -> tuple[Array, Array]:
+    def reflections(self, dtype: DTypeLike, skipped: int) -> tuple[Array, Array]:
         """The vectors m of the reflections `I - m m'`, without `skipped` leading B-splines."""
         knot_vector, _ = self.padded_knots(dtype)
         start = knot_vector[..., :1]

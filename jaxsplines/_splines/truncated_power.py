@@ -1,16 +1,19 @@
 """The truncated power basis: easy to read, and too ill-conditioned to compute in."""
 
+import functools
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from jaxsplines._backend.arithmetic import lookup
 from jaxsplines._backend.series_map import map_series
-from jaxsplines._bspline.recursion import differentiate
+from jaxsplines._bspline.placement import KnotPlacement
+from jaxsplines._bspline.powers import power_coefficients, repeats
 from jaxsplines._bspline.space import Space
+from jaxsplines._data.arrays import ArrayInput
 from jaxsplines._data.pytrees import pytree
+from jaxsplines._solve.roughness import Knots
 from jaxsplines._splines.basis import Basis
 
 
@@ -34,7 +37,12 @@ class TruncatedPowerBasis(Basis):
     """
 
     def __init__(
-        self, knots: Any, degree: int = 3, *, domain: Any = None, placement: str = "quantile"
+        self,
+        knots: ArrayInput,
+        degree: int = 3,
+        *,
+        domain: ArrayInput | None = None,
+        placement: KnotPlacement = "quantile",
     ) -> None:
         super().__init__(knots, degree, domain, placement)
 
@@ -47,7 +55,7 @@ class TruncatedPowerBasis(Basis):
             return math.perm(power, derivative) * base ** max(power - derivative, 0)
 
         knots = self.breaks(x.dtype)[0][..., 1:-1]
-        powers = self.degree - _repeats(knots)[0]
+        powers = self.degree - repeats(knots)[0]
         knots, powers = (jnp.moveaxis(a, -1, 0)[..., None] for a in (knots, powers))
         past = x[None] - knots
         truncated = jnp.zeros_like(past)
@@ -59,41 +67,10 @@ class TruncatedPowerBasis(Basis):
         return lax.broadcasted_iota(jnp.int32, values.shape, 0) - (not intercept), values
 
     def own_coefficients(self, coefficients: Array) -> Array:
-        space, degree = self.space, self.degree
+        kernel, dtype = functools.partial(power_coefficients, self.space), coefficients.dtype
+        knots, rank = self.layout(dtype), coefficients.ndim - 1
+        return map_series(kernel, *knots, coefficients, rank=rank, dtype=dtype)
 
-        def kernel(breaks: Array, origin: Array, coefficients: Array) -> Array:
-            # scaled[r] holds the B-spline coefficients of the r-th derivative, over r!.
-            knot_vector, scaled = space.knot_vector(breaks), [coefficients]
-            for order in range(1, degree + 1):
-                knot_vector, slopes = differentiate(knot_vector, scaled[-1], degree - order + 1)
-                scaled.append(slopes / order)
-
-            # At a knot of full multiplicity, a spline equals one of its coefficients.
-            lower, knots, upper = breaks[:, :1], breaks[:, 1:-1], breaks[:, -1:]
-            first = (knots <= lower).sum(axis=1, keepdims=True)
-            zero = -(lower + lax.stop_gradient(origin).sum(axis=1, keepdims=True))
-            taylor = [lookup(derivative, first) for derivative in scaled]
-            plain = [
-                sum(math.comb(j, k) * taylor[j] * zero ** (j - k) for j in range(k, degree + 1))
-                for k in range(degree + 1)
-            ]
-
-            earlier, later = _repeats(knots)
-            index = jnp.arange(knots.shape[1])[None]
-            jumps = jnp.zeros_like(coefficients[:, degree + 1 :])
-            for order, derivative in enumerate(scaled):
-                jump = lookup(derivative, index + later + 1) - derivative[:, : index.size]
-                jumps += jnp.where(earlier == degree - order, jump, 0)
-            return jnp.concatenate(
-                [*plain, jnp.where((knots > lower) & (knots < upper), jumps, 0)], axis=1
-            )
-
-        breaks, _ = self.breaks(coefficients.dtype)
-        origin, rank = self.known_axis.origin, coefficients.ndim - 1
-        return map_series(kernel, breaks, origin, coefficients, rank=rank, dtype=coefficients.dtype)
-
-
-def _repeats(knots: Array) -> tuple[Array, Array]:
-    """For each of the sorted knots, how many equal ones come before it, and after it."""
-    equal = knots[..., :, None] == knots[..., None, :]
-    return jnp.tril(equal, -1).sum(axis=-1), jnp.triu(equal, 1).sum(axis=-1)
+    def layout(self, dtype: DTypeLike) -> Knots:
+        origin = lax.stop_gradient(jnp.asarray(self.known_axis.origin))
+        return super().layout(dtype)._replace(origin=origin)

@@ -8,10 +8,11 @@ from jax import Array, lax
 from jaxsplines._backend.arithmetic import divide_or_zero, lookup
 from jaxsplines._bspline.placement import data_range
 from jaxsplines._bspline.space import Space
+from jaxsplines._data.accuracy import promised_accuracy
 from jaxsplines._data.points import Points
 from jaxsplines._data.status import Status, flag
-from jaxsplines._solve.least_squares import FLOAT32_ACCURACY
 
+_ACCURACY = promised_accuracy(jnp.float32)
 # How much a curve may change, in standard deviations of y.
 _CHANGE_OVER_RANGE, _CHANGE_BETWEEN_COEFFICIENTS = 10.0, 4.0
 _SPREAD_OF_A_LINK = 0.25
@@ -24,7 +25,7 @@ def flag_coarse_x(x: Array, weights: Array, origin: Array, domain: Array) -> Arr
     ends = data_range(x, weights)
     extent = jnp.minimum(ends[:, 1] - ends[:, 0], domain[:, 1] - domain[:, 0])
     error = _rounding(ends, origin).max(axis=1)
-    suspect = (_CHANGE_OVER_RANGE * error > FLOAT32_ACCURACY * extent) & (extent > 0)
+    suspect = (_CHANGE_OVER_RANGE * error > _ACCURACY * extent) & (extent > 0)
     return _flag_if(suspect, lambda: (_is_rounded(x, error[:, None]) & (weights > 0)).any(axis=1))
 
 
@@ -36,7 +37,7 @@ def flag_crowded_x(x: Array) -> Array:
     x = lax.stop_gradient(x)
     gaps, typical = jnp.diff(x), jnp.abs(x[:, 1:]) * jnp.finfo(jnp.float32).eps / 4
     count = (gaps > 0).sum(axis=1, keepdims=True)
-    crowded = (gaps > 0) & (_CHANGE_OVER_RANGE * typical > FLOAT32_ACCURACY * count * gaps)
+    crowded = (gaps > 0) & (_CHANGE_OVER_RANGE * typical > _ACCURACY * count * gaps)
     suspect = 4 * crowded.sum(axis=1) > count[:, 0]
     return _flag_if(suspect, lambda: _is_rounded(x, _rounding(x, jnp.zeros(1))).any(axis=1))
 
@@ -54,7 +55,7 @@ def flag_steep_curve(
     error = jnp.maximum(_rounding(left, origin), _rounding(right, origin))
     # Rounding x and the knots can move the curve by this share of a step between coefficients.
     share = divide_or_zero(_WITH_KNOTS * space.degree * error, right - left)
-    narrow = _CHANGE_BETWEEN_COEFFICIENTS * share > FLOAT32_ACCURACY
+    narrow = _CHANGE_BETWEEN_COEFFICIENTS * share > _ACCURACY
 
     def is_steep() -> Array:
         shifts = jnp.where(narrow, share * jnp.abs(jnp.diff(coefficients)), 0)
@@ -62,7 +63,7 @@ def flag_steep_curve(
         start, end, rounding = (lookup(a, worst) for a in (left, right, error))
         x, present = points.x, points.present
         on_slope = present & (x >= start) & (x <= end) & _is_rounded(x, rounding)
-        visible = lookup(shifts, worst)[:, 0] > FLOAT32_ACCURACY * (
+        visible = lookup(shifts, worst)[:, 0] > _ACCURACY * (
             _SPREAD_OF_A_LINK if link else _spread(points)
         )
         return visible & on_slope.any(axis=1)

@@ -3,16 +3,21 @@
 A *face* of the cone holds some inequalities as equalities. Banded elimination finds the
 minimum on a face in linear time: where it would solve for an unknown in terms of the next
 few, it substitutes that unknown's equality instead. The search moves between faces.
+
+References:
+    Lawson and Hanson (1974), Solving Least Squares Problems, for the descent within the cone.
+    Judice and Pires (1994), A block principal pivoting algorithm for large-scale strictly monotone
+    linear complementarity problems, for exchanging many inequalities at once.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import divide_or_zero, largest_row, pad_axis
+from jaxsplines._data.arrays import PyTree
 from jaxsplines._linalg import banded
-from jaxsplines._solve.cones import Cone
 
 _LEAST_RELATIVE_PIVOT = 2.0**-52
 # Relative to the largest coordinate: a pull that is rounding, and a move that is no progress.
@@ -22,55 +27,68 @@ _EXCHANGES = 12
 _MOST_STEPS_PER_UNKNOWN = 20
 
 
-class Quadratic(NamedTuple):
-    """`v' (band - discount discount') v / 2 - load' v`, in a cone's coordinates."""
+class BandedQuadratic(NamedTuple):
+    """The matrix `band - discount discount'` of a quadratic in v, and the inequalities on v.
 
-    band: Array
-    load: Array
-    discount: Array | None
-
-
-class Face:
-    """The minimum of a quadratic where the `(size, series)` mask `bound` holds equalities.
-
-    Attributes:
-        coordinates: The minimum.
-        room: How far inside its inequality each coordinate would go if it alone were let go.
-            That is the slack where it is free, and a negative multiple of the Lagrange
-            multiplier where it is bound.
+    They are `side * (v[j] - mix[j] @ v[j + 1 : j + 1 + k]) >= 0`.
     """
 
-    def __init__(self, quadratic: Quadratic, cone: Cone, bound: Array) -> None:
-        self.bound, self.discount = bound, quadratic.discount
-        loads = [quadratic.load] if self.discount is None else [quadratic.load, self.discount]
-        self.factor, minima = _sweep(quadratic.band, cone.mix, bound, loads)
-        self.coordinates, room = minima[0]
-        if self.discount is not None:
-            self.response, more_room = minima[1]
-            remainder = 1 - (self.discount * self.response).sum(axis=0)
-            self.remainder = jnp.where(remainder > 0, remainder, 1)
-            share = self._share(self.coordinates)
-            self.coordinates += share * self.response
-            room += share * more_room
-        self.room = cone.side * room
+    band: Array
+    discount: Array | None
+    side: int
+    mix: Array
+    """`(size, k, series)`."""
+
+
+class Face(NamedTuple):
+    """The inverse of the matrix where the `(size, series)` mask `bound` holds equalities."""
+
+    bound: Array
+    factor: banded.Factor
+    spread: Array | None
+    """`(size, series)`: by Sherman and Morrison's formula, the discount adds its outer product."""
+
+    @classmethod
+    def of(cls, problem: BandedQuadratic, bound: Array) -> "Face":
+        if problem.discount is None:
+            return cls(bound, _sweep(problem.band, problem.mix, bound, [])[0], None)
+        factor, [(response, _)] = _sweep(problem.band, problem.mix, bound, [problem.discount])
+        return cls(bound, factor, response * lax.rsqrt(_remainder(problem.discount, response)))
 
     def solve(self, load: Array) -> Array:
-        """The minimum for another load."""
+        """The minimum of `v' matrix v / 2 - load' v` on the face."""
         minimum = banded.solve(self.factor, load)
-        return minimum if self.discount is None else minimum + self._share(minimum) * self.response
+        if self.spread is None:
+            return minimum
+        return minimum + (self.spread * load).sum(axis=0, keepdims=True) * self.spread
 
     def trace(self, band: Array) -> Array:
-        """Of the product of a band with the inverse of the matrix on the face."""
+        """The trace of this inverse times a band."""
         trace = banded.trace_of_product(banded.inverse_band(self.factor), band)
-        if self.discount is None:
+        if self.spread is None:
             return trace
-        extra = (self.response * banded.multiply(band, self.response)).sum(axis=0)
-        return trace + extra / self.remainder
+        return trace + (self.spread * banded.multiply(band, self.spread)).sum(axis=0)
 
-    def _share(self, minimum: Array) -> Array:
-        """Sherman and Morrison's correction for the discount."""
-        assert self.discount is not None
-        return ((self.discount * minimum).sum(axis=0) / self.remainder)[None]
+
+def _remainder(discount: Array, response: Array) -> Array:
+    """The denominator of Sherman and Morrison's formula."""
+    remainder = 1 - (discount * response).sum(axis=0, keepdims=True)
+    return jnp.where(remainder > 0, remainder, 1)
+
+
+def _minimum_on_face(problem: BandedQuadratic, load: Array, bound: Array) -> tuple[Array, Array]:
+    """The minimum, and the *room*: how far inside its inequality each coordinate would go alone.
+
+    That is the slack where it is free, and a negative multiple of the Lagrange multiplier where it
+    is bound.
+    """
+    band, discount, side, mix = problem
+    if discount is None:
+        [(minimum, room)] = _sweep(band, mix, bound, [load])[1]
+        return minimum, side * room
+    (minimum, room), (response, more_room) = _sweep(band, mix, bound, [load, discount])[1]
+    share = (discount * minimum).sum(axis=0, keepdims=True) / _remainder(discount, response)
+    return minimum + share * response, side * (room + share * more_room)
 
 
 class _Search(NamedTuple):
@@ -83,21 +101,22 @@ class _Search(NamedTuple):
     """The descent's last minimum on a face that lay in the cone."""
 
 
-def optimal_face(quadratic: Quadratic, cone: Cone) -> tuple[Array, Array]:
+def optimal_face(problem: BandedQuadratic, load: Array, applies: Array) -> tuple[Array, Array]:
     """Which inequalities bind at the minimum over the cone, and whether the search ended.
 
     The first steps exchange every inequality that is wrong, which nearly always ends the
-    search but may cycle. The later ones are Lawson and Hanson's, which descend within the cone.
+    search but may cycle. The later ones descend within the cone, which cannot.
+
+    Args:
+        applies: `(size, series)`: which of the inequalities the cone has.
     """
-    quadratic = lax.stop_gradient(quadratic)
-    cone = cone._replace(mix=lax.stop_gradient(cone.mix))
-    zeros = jnp.zeros(jnp.broadcast_shapes(quadratic.load.shape, quadratic.band[:, 0].shape))
+    problem, load = lax.stop_gradient((problem, load))
+    zeros = jnp.zeros(jnp.broadcast_shapes(load.shape, problem.band[:, 0].shape))
     limit = _EXCHANGES + _MOST_STEPS_PER_UNKNOWN * len(zeros)
 
     def step(search: _Search) -> _Search:
-        face = Face(quadratic, cone, search.bound)
         search = search._replace(steps=search.steps + 1)
-        arguments = search, cone.applies, face.coordinates, face.room
+        arguments = search, applies, *_minimum_on_face(problem, load, search.bound)
         return lax.cond(search.steps <= _EXCHANGES, _exchange, _descend, *arguments)
 
     start = _Search(jnp.int32(0), zeros > 0, zeros[0] > 0, zeros, zeros + jnp.inf)
@@ -147,7 +166,7 @@ def _sweep(
     diagonals = list(banded.widen(band, width).swapaxes(0, 1))
     mixes = list(pad_axis(mix, 0, width - mix.shape[1], axis=1).swapaxes(0, 1))
 
-    def eliminate(carry: Any, row: Any) -> tuple[Any, Any]:
+    def eliminate(carry: PyTree, row: PyTree) -> tuple[PyTree, PyTree]:
         # What earlier rows took from the band's next rows, and from each load's.
         (taken, pushed), (entries, mix, bound, loads) = carry, row
         diagonal = lax.stop_gradient(entries[0])
@@ -170,7 +189,7 @@ def _sweep(
         ]
         return (taken, pushed), (pivot, ratios, [load * inverse for load in loads])
 
-    def substitute(later: list[Array], row: Any) -> tuple[list[Array], tuple[Array, Array]]:
+    def substitute(later: list[Array], row: PyTree) -> tuple[list[Array], tuple[Array, Array]]:
         ratios, value, mix, bound = row
         free = value - sum(map(jnp.multiply, ratios, later))
         limit = sum(map(jnp.multiply, mix, later), start=zero)

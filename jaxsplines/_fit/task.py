@@ -1,48 +1,31 @@
-"""The one way in for a fitter's arguments."""
+"""What every univariate fitter does before its solve, and after it."""
 
 import dataclasses
-import functools
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._bspline.space import Space
-from jaxsplines._data.arrays import batch_shape, float_dtype, to_device, with_rank
-from jaxsplines._data.points import Points, equal_weights
+from jaxsplines._data.arrays import (
+    AnyArray,
+    ArrayInput,
+    batch_shape,
+    float_dtype,
+    to_device,
+    with_rank,
+)
+from jaxsplines._data.points import Data, Points, Screening
 from jaxsplines._data.pytrees import pytree, static
 from jaxsplines._data.samples import as_samples
 from jaxsplines._data.status import edf_unless_failed, merge
-from jaxsplines._results.rounding import flag_coarse_x, flag_steep_curve
-from jaxsplines._solve.design import tile_footprint
+from jaxsplines._fit.rounding import flag_coarse_x, flag_steep_curve
 from jaxsplines._splines.basis import Basis, require_basis
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Data:
-    """Samples `(..., n)` of one dtype and rank, with x measured on the basis' axis."""
-
-    x: Array
-    y: Array
-    weights: Array | None
-
-    @property
-    def rank(self) -> int:
-        return self.y.ndim - 1
-
-    @property
-    def points(self) -> Points:
-        weights = equal_weights(self.y) if self.weights is None else self.weights
-        return Points(self.x, self.y, weights)
-
-
 class Outcome(NamedTuple):
-    """The leading fields of a `Fit`."""
+    """The leading fields of an `Estimate`."""
 
     status: Array
     edf: Array
@@ -86,7 +69,7 @@ class Task:
 
     def outcome(
         self,
-        screening: Any,
+        screening: Screening,
         others: Array,
         edf: Array,
         coefficients: Array,
@@ -105,8 +88,13 @@ class Task:
         return Outcome(status, edf_unless_failed(edf, status), screening.n_points, coefficients)
 
 
-def prepare(x: Any, y: Any, weights: Any, basis: Basis) -> Task:
-    """Convert and check a fitter's arguments, and place the basis."""
+def prepare(
+    x: ArrayInput, y: ArrayInput, weights: ArrayInput | None, basis: Basis, offset: AnyArray = None
+) -> Task:
+    """Convert and check a fitter's arguments, and place the basis.
+
+    y and `offset` are as `as_response` returns them.
+    """
     require_basis(basis)
     x, y, weights = as_samples(x, y, weights)
     rank = len(
@@ -115,25 +103,13 @@ def prepare(x: Any, y: Any, weights: Any, basis: Basis) -> Task:
         )
     )
     dtype = float_dtype(x, y, weights)
-    weights = None if weights is None else to_device(with_rank(weights, rank), dtype)
+
+    def on_device(array: AnyArray) -> AnyArray:
+        return None if array is None else to_device(with_rank(array, rank), dtype)
+
+    weights = on_device(weights)
     placed, offsets = basis.place_and_measure(with_rank(x, rank), weights, dtype, y)
-    y = to_device(with_rank(y, rank), dtype)
+    data = Data(offsets, on_device(y), weights, on_device(offset))
     narrow_already = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= 4
     rounded_from = placed.known_axis.origin[..., 0] * narrow_already
-    return Task(Data(offsets, y, weights), placed, rounded_from, basis.domain_offsets is not None)
-
-
-def map_over_design(
-    kernel: Callable[..., Any], space: Space, points: Points, breaks: Array, *rest: Any
-) -> Any:
-    """Map `kernel(space, points, breaks, *rest)` over the batch, in tiles that suit it."""
-    shared = all(math.prod(array.shape[:-1]) == 1 for array in (points.x, breaks))
-    return map_series(
-        functools.partial(kernel, space),
-        points,
-        breaks,
-        *rest,
-        rank=breaks.ndim - 1,
-        dtype=breaks.dtype,
-        footprint=tile_footprint(space, points.x.shape[-1], shared),
-    )
+    return Task(data, placed, rounded_from, basis.domain_offsets is not None)

@@ -1,58 +1,87 @@
-"""Roughness penalties on a spline space, for a tile of series.
+"""The kinds of roughness that a smoother can penalise, each as a `Penalty` on a spline space.
 
-A penalty is a sum of squares of rows that each act on a few neighbouring unknowns. It is
-built on the domain scaled to `[0, 1]`, so that no power of x's unit can overflow.
+    derivative   the integral of the squared m-th derivative (O'Sullivan 1986)
+    difference   the squared m-th differences of the coefficients (Eilers and Marx 1996)
+    ridge        the squared coefficients, but for their level (Ruppert, Wand and Carroll 2003)
+
+References:
+    O'Sullivan (1986), A statistical perspective on ill-posed inverse problems.
+    Eilers and Marx (1996), Flexible smoothing with B-splines and penalties.
+    Ruppert, Wand and Carroll (2003), Semiparametric Regression.
 """
 
+import dataclasses
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import add_rows, divide_or_zero, pad_axis, safe_sqrt
+from jaxsplines._bspline.powers import power_coefficients
 from jaxsplines._bspline.recursion import cox_de_boor
 from jaxsplines._bspline.space import Space
-from jaxsplines._linalg import banded
+from jaxsplines._data.arrays import one_of, whole_number
+from jaxsplines._solve.penalty import Penalty
+
+PenaltyKind = Literal["derivative", "difference", "ridge"]
 
 
-class Penalty(NamedTuple):
-    """The penalty of the unknowns `null @ a + d` is `|rows @ d|**2`, at its least over a and d.
+class Knots(NamedTuple):
+    """The positions that, with a `Space`, determine a design and its penalties."""
 
-    Only the `free` entries of d may differ from zero. Keeping the unpenalised part apart
-    makes it exact: however large lam is, its rounding never reaches that part.
-    """
-
-    rows: Array
-    """`(rows, k, blocks, series)`, acting on `columns`."""
-    columns: np.ndarray
-    """`(blocks, k)`."""
-    null: Array
-    """`(m, size, series)`: unknowns that cost nothing, the constant first."""
-    free: Array
-    """`(size, series)`."""
-    hidden: Array
-    """`(series,)`: how many more directions cost nothing, such as kinks at repeated knots."""
-    log_unit: Array
-    """`(series,)`: the penalty in the caller's units is this one over `exp(log_unit)`."""
-    log_softest: Array
-    """`(series,)`: about the log of the least penalty of a unit departure from `null`."""
-
-    def band(self) -> Array:
-        """`rows' rows`."""
-        blocks = add_rows(self.rows[:, :, None] * self.rows[:, None])
-        width = banded.band_width(self.columns)
-        return banded.add_up_band(blocks, self.columns, len(self.free), width)
-
-    def multiply(self, unknowns: Array) -> Array:
-        """`rows' rows @ unknowns`, which for a smooth curve cancels far less than the band."""
-        values = add_rows(self.rows.swapaxes(0, 1) * unknowns[self.columns.T][:, None])
-        blocks = add_rows(self.rows * values[:, None])
-        return banded.add_up_vector(blocks, self.columns, len(unknowns))
+    breaks: Array
+    """`(..., spans + 1)`: the ends of the domain, and the knots between them."""
+    origin: Array | None = None
+    """`(..., 3)`: the parts of x's origin, only if the coefficients are those of powers of x."""
 
 
-def derivative_penalty(space: Space, breaks: Array, order: int) -> Penalty:
+@dataclasses.dataclass(frozen=True)
+class Roughness:
+    """A kind of penalty and its order."""
+
+    kind: PenaltyKind
+    order: int
+
+    @classmethod
+    def checked(cls, space: Space, kind: PenaltyKind, order: int) -> "Roughness":
+        """The caller's choice, or an error if it makes no sense on `space`."""
+        kind, order = one_of(kind, "penalty", get_args(PenaltyKind)), whole_number(order, "order")
+        if kind == "ridge":
+            return cls(kind, 0)
+        if order > space.degree:
+            if kind == "derivative" or space.ends == "natural" or space.multiplicity > 1:
+                remedy = ', or penalty="difference"' if kind == "derivative" else ""
+                raise ValueError(
+                    f"A {kind} penalty of order {order} is zero on pieces of degree "
+                    f"{space.degree}. Use order={space.degree} or less, a higher degree{remedy}."
+                )
+            if order >= space.size:
+                raise ValueError(
+                    f"Differences of order {order} need more than {order} coefficients, but "
+                    f"the basis has {space.size}. Use a lower order or more knots."
+                )
+        return cls(kind, order)
+
+    @property
+    def shrinks_level(self) -> bool:
+        """Whether even a constant is penalised."""
+        return self.kind != "ridge" and self.order == 0
+
+    def on(self, space: Space, knots: Knots) -> Penalty:
+        """In a kernel: the penalty of a tile."""
+        if self.kind == "derivative":
+            return _derivative_penalty(space, knots.breaks, self.order)
+        if self.kind == "difference":
+            return _difference_penalty(space, knots.breaks, self.order)
+        if knots.origin is None:
+            return _ridge_penalty(space, knots.breaks)
+        return _power_ridge_penalty(space, knots.breaks, knots.origin)
+
+
+def _derivative_penalty(space: Space, breaks: Array, order: int) -> Penalty:
     """The integral over the domain of the squared derivative, span by span."""
     length, unit = _on_unit_domain(breaks)
     window, coefficients = _derivative_coefficients(space, unit, order)
@@ -66,7 +95,7 @@ def derivative_penalty(space: Space, breaks: Array, order: int) -> Penalty:
     return _polynomial_penalty(space, unit, order, rows, space.columns, log_unit, 0)
 
 
-def difference_penalty(space: Space, breaks: Array, order: int) -> Penalty:
+def _difference_penalty(space: Space, breaks: Array, order: int) -> Penalty:
     """The squared B-spline coefficients of a derivative, with the mean span as x's unit.
 
     On evenly spaced knots that continue beyond the domain, those are plain differences.
@@ -81,26 +110,27 @@ def difference_penalty(space: Space, breaks: Array, order: int) -> Penalty:
     return _polynomial_penalty(space, unit, order, rows, columns, 0 * length, log_scale)
 
 
-def ridge_penalty(space: Space, breaks: Array) -> Penalty:
+def _ridge_penalty(space: Space, breaks: Array) -> Penalty:
     """The squared distance of the B-spline coefficients from their mean."""
     length, unit = _on_unit_domain(breaks)
     rows = _coefficient_rows(space, unit, 0, unclamp=False)
     free, zeros = ~space.idle(breaks), 0 * length
-    return Penalty(rows, space.columns, free[None].astype(unit.dtype), free, zeros, zeros, zeros)
+    constant = free[None].astype(unit.dtype)
+    return Penalty(rows, space.columns, constant, free, zeros, zeros, zeros, centred=True)
 
 
-def power_ridge_penalty(space: Space, breaks: Array, origin: Array, to_powers: Array) -> Penalty:
-    """The squared coefficients of the truncated power basis, but for the intercept.
-
-    Args:
-        origin: `(series,)`, from which the breaks are measured.
-        to_powers: `(size, size, series)`, from B-spline coefficients to those.
-    """
+def _power_ridge_penalty(space: Space, breaks: Array, origin: Array) -> Penalty:
+    """The squared coefficients of the truncated power basis, but for the intercept."""
+    units = jnp.broadcast_to(jnp.eye(space.size)[:, None], (space.size, len(breaks), space.size))
+    convert = jax.vmap(lambda unit: power_coefficients(space, breaks, origin, unit))
+    to_powers = convert(units).transpose(2, 0, 1)
     reach = min(space.size, 2 * space.degree + 2)
     index = np.arange(space.size)[:, None]
     columns = np.clip(index - space.degree - 1, 0, space.size - reach) + np.arange(reach)
     rows = jnp.where(index[None] > 0, to_powers[index.T, columns.T], 0)[None]
-    extent = jnp.abs(breaks + origin[:, None]).max(axis=1) + (breaks[:, -1] - breaks[:, 0])
+    extent = jnp.abs(breaks + origin.sum(axis=1, keepdims=True)).max(axis=1) + (
+        breaks[:, -1] - breaks[:, 0]
+    )
     softest = -2 * jnp.maximum(jnp.log(extent), space.degree * jnp.log(extent))
     null, zeros = ~space.idle(breaks)[None], 0 * extent
     free = _free_unknowns(space, breaks, 1)

@@ -1,0 +1,81 @@
+"""The unknowns that one term adds to an additive model.
+
+The intercept takes the constants, so a term on a space of `size` unknowns has `size - 1` of its
+own. Each is a *direction* in that space, and is either penalised or not.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsplines._additive.terms import bspline_values
+from jaxsplines._backend.arithmetic import divide_or_zero, einsum
+from jaxsplines._linalg import banded
+from jaxsplines._solve.bridge import bridge_penalty
+from jaxsplines._solve.dense_equations import TermMatrices
+from jaxsplines._solve.roughness import Roughness
+from jaxsplines._splines.basis import Basis
+
+
+class Block:
+    """In a kernel: a term of a tile, with its column x as `(series, n)` offsets.
+
+    Args:
+        counted: `(series, n)`: the term averages zero over the rows where this is 1. Without
+            it the term is a factor: zero at its first level, and with no order to bridge along.
+    """
+
+    def __init__(
+        self, basis: Basis, roughness: Roughness | None, x: Array, counted: Array | None
+    ) -> None:
+        space, knots = basis.space, basis.layout(x.dtype)
+        self.space, self.breaks, self.bsplines = space, knots.breaks, bspline_values(basis, x)
+        self.penalty = None if roughness is None else roughness.on(space, knots)
+        self.means = None
+        if counted is not None:
+            totals = (counted[..., None] * self.bsplines).sum(axis=1)
+            self.means = divide_or_zero(totals, counted.sum(axis=1, keepdims=True))
+
+        used = ~space.idle(self.breaks)
+        if self.penalty is None and self.means is not None:
+            # If a B-spline with few points were dropped, the rest would nearly add up to 1.
+            dropped = jnp.where(used, space.unknowns(self.means.T), -jnp.inf).argmax(axis=0)
+        else:
+            dropped = used.argmax(axis=0)
+        own = jnp.arange(space.size - 1)[:, None]
+        # `(size - 1, size, series)`: the unknown of the space for which each of the term's stands.
+        picks = (own + (own >= dropped[None]))[:, None] == jnp.arange(space.size)[None, :, None]
+        self.idle = (picks & ~used[None]).any(axis=1)
+        free = used if self.penalty is None else self.penalty.free
+        self.units = self.directions = (picks & free[None]).astype(x.dtype)
+        if self.penalty is not None:
+            # The unknowns that the penalty pins make room for its null space, but for the constant.
+            pinned = used & ~free
+            for count, null in enumerate(self.penalty.null[1:], 2):
+                here = pinned & (jnp.cumsum(pinned, axis=0) == count)
+                self.directions += (picks & here[None]).any(axis=1, keepdims=True) * null[None]
+
+    def to_bsplines(self) -> Array:
+        """`(series, bspline_count, size - 1)`: the B-spline coefficients of each direction."""
+        matrix = jax.vmap(self.space.bspline_coefficients, (0, None))(
+            self.directions, self.breaks
+        ).T
+        if self.means is None:
+            return matrix
+        # B-splines add up to 1, so a constant comes off their coefficients.
+        return matrix - (self.means[..., None] * matrix).sum(axis=1, keepdims=True)
+
+    def columns(self) -> Array:
+        """`(series, n, size - 1)`: the term's part of the design."""
+        return einsum("snb,sbc->snc", self.bsplines, self.to_bsplines())
+
+    def matrices(self) -> TermMatrices:
+        """The penalty and the bridge, on the term's own unknowns."""
+        stiffness = bending = jnp.zeros((1, len(self.units), len(self.units)))
+        if self.penalty is not None:
+            stiffness = self.penalty.matrix_of(self.units)
+        if self.means is not None:
+            bridge = bridge_penalty(self.space, self.breaks)
+            bends = jax.vmap(banded.multiply, (None, 0))(bridge, self.directions)
+            bending = einsum("ips,jps->sij", *jnp.broadcast_arrays(self.directions, bends))
+        return TermMatrices(stiffness, bending, self.idle, self.penalty)

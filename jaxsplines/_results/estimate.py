@@ -1,0 +1,192 @@
+"""What a fitter found, as the arrays behind a `Fit` or an `AdditiveFit`.
+
+Estimates are pytrees whose leaves all lead with the batch axes. The public classes check their
+callers' arguments, and leave the arithmetic to these.
+"""
+
+import abc
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsplines._backend.sharding import with_inferred_sharding
+from jaxsplines._data.arrays import PyTree, with_rank
+from jaxsplines._data.points import Data, Points
+from jaxsplines._data.pytrees import pytree, remembered, replace, static
+from jaxsplines._data.status import Status, has
+from jaxsplines._results import response, statistics
+from jaxsplines._solve.families import Family
+from jaxsplines._solve.lam import Lam
+from jaxsplines._solve.sums import Sums
+from jaxsplines._splines.basis import Basis
+from jaxsplines._splines.spline import Spline
+
+
+class AtData(NamedTuple):
+    """A fit at its own points, as `(..., n)` arrays."""
+
+    y: Array
+    link: Array
+    """What y is compared with."""
+    shift: Array | None
+    """The offset, if it was taken off y and so is not in `link`."""
+
+
+@pytree
+class Estimate(abc.ABC):
+    """What every kind of fit has."""
+
+    status: Array
+    edf: Array
+    """NaN where the series failed."""
+    n_points: Array
+    coefficients: Array
+    """Of the B-splines. Failed series hold finite stand-ins, which are masked on the way out."""
+    family: Family = static()
+
+    @abc.abstractmethod
+    def at_data(self, purpose: str) -> AtData:
+        """Raises for a compact fit, which has no data for that `purpose`."""
+
+    @property
+    @abc.abstractmethod
+    def points(self) -> Points:
+        """The data, as the solver takes them."""
+
+    @property
+    def failed(self) -> Array:
+        return has(self.status, Status.FAILED)
+
+    def masked(self, values: Array) -> Array:
+        """Put NaN in the series that failed."""
+        failed = self.failed.reshape(self.status.shape + (1,) * (values.ndim - self.status.ndim))
+        return jnp.where(failed, jnp.nan, values)
+
+    def beside(self, y: Array, curve: Array, offset: Array | None) -> AtData:
+        """Pair the stored y with the curve at its points."""
+        if self.family.is_quadratic:
+            return AtData(y, curve, offset)
+        return AtData(y, response.shifted(curve, offset), None)
+
+    def leverage_of(self, variance: Array) -> Array:
+        """The diagonal of the hat matrix, from the curve's variance at the data over sigma**2."""
+        link = None if self.family.is_quadratic else self.at_data("leverages").link
+        weights = response.working_weights(self.family, self.points, link)
+        return statistics.leverage(weights, variance, self.status)
+
+
+@pytree
+class CurveEstimate(Estimate):
+    """One spline for each series. Each method of fitting says what its uncertainty is.
+
+    That is a *posterior*: a pytree of the method's own, in units of sigma**2, which needs the data
+    to be formed but not to be used. Failed series stay finite in it.
+    """
+
+    basis: Basis
+    data: Data | None
+    knot_counts: Array | None
+    """Given if series differ in their number of knots. The spare ones lie on the right end."""
+    lam: Lam | None
+
+    @abc.abstractmethod
+    def sums(self) -> Sums:
+        """The sums from which the scalar statistics follow."""
+
+    @abc.abstractmethod
+    def posterior(self) -> PyTree:
+        """The uncertainty of the curve."""
+
+    @abc.abstractmethod
+    def variance(self, posterior: PyTree, x: Array, derivative: int) -> Array:
+        """Of the curve's derivative at `(..., m)` offsets; differentiable in x, NaN where x is."""
+
+    @abc.abstractmethod
+    def covariance(self, posterior: PyTree) -> Array:
+        """Of the B-spline coefficients, as a dense matrix."""
+
+    def knot_variance(self, posterior: PyTree) -> Array:
+        """Of the knots, `(..., K)`."""
+        return jnp.zeros_like(self.coefficients[..., : self.basis.n_knots])
+
+    def error_jumps(self) -> Array | int:
+        """At how many places the errors of a continuous curve may jump."""
+        return 0
+
+    def history(self) -> PyTree:
+        """What `Fit.history` returns."""
+        return None
+
+    def evaluate(self, x: Array, derivative: int = 0, scalar: bool = False) -> Array:
+        """A derivative of the spline at `(..., m)` offsets, without the last axis if `scalar`."""
+        return self.spline.at_offsets(x, derivative, scalar)
+
+    def leverage(self, posterior: PyTree) -> Array:
+        """The diagonal of the hat matrix, `(..., n)`."""
+        x = self.points.x
+        return self.leverage_of(self.variance(posterior, jnp.where(jnp.isinf(x), 0, x), 0))
+
+    def at_data(self, purpose: str) -> AtData:
+        x, y, _, offset = self.require_data(purpose)
+        return self.beside(y, self.evaluate(x), offset)
+
+    def require_data(self, purpose: str) -> Data:
+        if self.data is None:
+            raise ValueError(
+                f"A compact fit has no data, so it has no {purpose}. Call it with x instead."
+            )
+        return self.data
+
+    @property
+    def points(self) -> Points:
+        return self.require_data("points").points
+
+    @property
+    def without_data(self) -> Self:
+        """Just the curves, so that compiled code does not depend on the data's length."""
+        return replace(self, data=None)
+
+    @property
+    def breaks(self) -> Array:
+        return self.basis.breaks(self.coefficients.dtype)[0]
+
+    @property
+    def n_knots(self) -> Array:
+        counts = self.basis.n_knots if self.knot_counts is None else self.knot_counts
+        return jnp.zeros_like(self.status) + counts
+
+    @remembered
+    def spline(self) -> Spline:
+        return _spline_of(self.without_data)
+
+    @jax.jit
+    def own_coefficients(self) -> Array:
+        """The coefficients of the basis' own functions, with NaN for those of spare knots."""
+        convert = type(self.basis).own_coefficients
+        own = with_inferred_sharding(convert, self.basis, self.coefficients)
+        return self.masked(jnp.where(self._in_use, own, jnp.nan))
+
+    @jax.jit
+    def own_covariance(self, posterior: PyTree, sigma: Array) -> Array:
+        """The covariance of `own_coefficients`."""
+
+        def to_own(matrix: Array) -> Array:
+            return jax.vmap(self.basis.own_coefficients, -1, -1)(matrix).mT
+
+        unscaled, sigma = to_own(to_own(self.covariance(posterior))), sigma[..., None, None]
+        defined = self._in_use[..., None] & self._in_use[..., None, :] & ~jnp.isnan(sigma)
+        return jnp.where(defined, jnp.where(defined, sigma, 0) ** 2 * unscaled, jnp.nan)
+
+    @property
+    def _in_use(self) -> Array:
+        """`(..., basis.size)`: the functions that do not belong to spare knots."""
+        basis = self.basis
+        spare = basis.space.multiplicity * (basis.n_knots - self.n_knots)
+        return with_rank(jnp.arange(basis.size), self.status.ndim) < (basis.size - spare)[..., None]
+
+
+@jax.jit
+def _spline_of(estimate: CurveEstimate) -> Spline:
+    return estimate.basis.from_bsplines(estimate.masked(estimate.coefficients))

@@ -1,0 +1,171 @@
+"""The solver, for one tile of series.
+
+Every fit minimises `deviance(y, B c) + sum(lam * c'S c)`, perhaps inside a cone:
+
+1. One pass over the points gives the normal equations at the family's first guess.
+2. They are factored, with a bridge for the series that are singular (`rank.py`).
+3. Their solution is the answer for least squares. Other families reweight (`reweighting.py`).
+4. Normal equations square the design's condition. The few series for which that could show are
+   refined against their residuals, which takes more passes over their points alone.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxsplines._backend.arithmetic import divide_or_zero, largest_row
+from jaxsplines._backend.tuning import Tuned
+from jaxsplines._data.accuracy import largest_condition, largest_overshoot
+from jaxsplines._data.arrays import PyTree
+from jaxsplines._data.points import Screening
+from jaxsplines._data.status import Status, flag
+from jaxsplines._solve.equations import Equations, Inverse, Prior
+from jaxsplines._solve.lam import Lam
+from jaxsplines._solve.model import Inputs, Model, Optimum
+from jaxsplines._solve.rank import Verdict, factor_with_bridge, rank_of
+from jaxsplines._solve.reweighting import Reweighting
+
+# Each gains at least two digits, even at the condition where a series counts as singular.
+_REFINEMENTS = 4
+# A last refinement above this share of the unknowns shows that they still lack digits.
+_LARGEST_CORRECTION = 1e-5
+# How many series are refined together.
+_GROUP = Tuned(cpu=16, accelerator=4096)
+
+
+class Solution(NamedTuple):
+    """The fit of each series, with the series first. Those that failed are finite."""
+
+    results: PyTree
+    """As `Model.results` gives them."""
+    edf: Array
+    unknowns: Array
+    """`(..., size)`, for y less the screening's level."""
+    screening: Screening
+    status: Array
+    """The solver's flags, to which the screening's are still to be added."""
+    bridged: Array
+    held: Array | None
+    """`(..., size)`, as an `Inverse` has them."""
+
+
+def strength_of(lam: Lam | None, equations: Equations, gram: Array) -> Array:
+    """`(penalties, series)` strengths, each at most the one that is as good as infinite."""
+    if lam is None:
+        return jnp.zeros_like(equations.log_unit)
+    strength = lam.strength(equations.log_unit.T).T
+    return equations.strength_range(gram, known_scale=False).capped(strength)
+
+
+def edf_of(prior: Prior, inverse: Inverse, gram: Array, rank: Array) -> Array:
+    """The trace of the hat matrix. Where nothing is penalised, that is exactly the rank."""
+    if not len(prior.strength):
+        return rank.astype(gram.dtype)
+    return jnp.where((prior.strength == 0).all(axis=0), rank, inverse.edf(gram))
+
+
+class Problem:
+    """A model on one tile of its inputs, after the first pass over the points."""
+
+    def __init__(self, model: Model, inputs: Inputs) -> None:
+        self.model, self.inputs = model, inputs
+        self.screening = model.screen(inputs)
+        self.failed = self.screening.failed
+        self.loss, self.equations = model.loss(inputs, self.screening), model.equations(inputs)
+        self.first = model.first_quadratic(inputs, self.screening, self.loss)
+        self.strength = strength_of(inputs.lam, self.equations, self.first.gram)
+
+    def solve(self, dtype: DTypeLike) -> Solution:
+        """Fit each series, as accurately as results that are stored in `dtype` call for."""
+        equations, first, strength = self.equations, self.first, self.strength
+        # Rank is judged at the first weights, since separation drives some later ones to 0.
+        verdict = factor_with_bridge(equations, first.gram, strength, self.failed)
+        prior, gram = verdict.prior, first.gram
+        inverse = equations.constrain(verdict.inverse, first, prior)
+        state = equations.solve(inverse, strength, gram, first.score)
+        rank = free_rank = rank_of(equations, verdict.inverse, verdict)
+        constrained, status = inverse is not verdict.inverse, jnp.int32(0)
+
+        if not self.model.family.is_quadratic:
+            reweighting = Reweighting(self.loss, equations)
+            state, last = reweighting.iterate(prior, state, ~self.failed, last_step=True)
+            gram, inverse = last.details.near.gram, last.details.inverse
+            status = reweighting.diagnose(last)
+        if constrained:
+            rank = rank_of(equations, inverse, verdict)
+
+        state, inexact = self._refine(verdict, inverse, state, status == 0, dtype)
+        deficient = free_rank < (~equations.idle).sum(axis=0)
+        status |= inverse.status | flag(deficient, Status.RANK_DEFICIENT)
+        status |= flag(~deficient & (inexact | verdict.bridged), Status.ILL_CONDITIONED)
+
+        unknowns = jnp.where(self.failed[None], 0, state[0])
+        parts = self.inputs, self.screening, self.loss, equations, prior, unknowns, deficient
+        return Solution(
+            self.model.results(Optimum(*parts, lambda: (gram, inverse))),
+            edf_of(prior, inverse, gram, rank),
+            unknowns.T,
+            self.screening,
+            status,
+            verdict.bridged,
+            None if inverse.held is None else inverse.held.T,
+        )
+
+    def _refine(
+        self, verdict: Verdict, inverse: Inverse, state: Array, converged: Array, dtype: DTypeLike
+    ) -> tuple[Array, Array]:
+        """Refine the series that need it, and tell which may still miss the promised accuracy."""
+        equations, prior = self.equations, verdict.prior
+        # What the fit explains of y's sum of squares is a lower bound on it, and costs no pass.
+        explained = (state[0] * self.first.score).sum(axis=0)
+        waiting = ~(verdict.condition < largest_condition(dtype)) | verdict.bridged
+        waiting |= self._overshoots(state[0], explained, dtype)
+        waiting &= converged & ~self.failed
+
+        def refine() -> tuple[Array, Array]:
+            assert prior.bridge is not None
+            bridge = equations.bridge(prior.bridge)
+
+            def score(step: Array, unknowns: Array) -> Array:
+                # The last step leaves the bridge out, which squares the bias that it causes.
+                bending = equations.multiply(bridge, unknowns)
+                bending = jnp.where(step < _REFINEMENTS - 1, bending, 0)
+                return self._score_where(waiting, unknowns) - bending
+
+            refined, change = equations.refine(inverse, prior.strength, state, score, _REFINEMENTS)
+            _, y, weights = self.inputs.points.counted(self.screening.level, self.failed)
+            squares = (weights * y * y).sum(axis=1)
+            spread = jnp.sqrt(divide_or_zero(squares, self.screening.total_weight))
+            scale = largest_row(jnp.abs(refined[0])) + spread
+            inexact = ~(largest_row(jnp.abs(change)) <= _LARGEST_CORRECTION * scale)
+            inexact |= self._overshoots(refined[0], squares, dtype)
+            return jnp.where(waiting[None, None], refined, state), waiting & inexact
+
+        return lax.cond(waiting.any(), refine, lambda: (state, waiting))
+
+    def _overshoots(self, unknowns: Array, squares: Array, dtype: DTypeLike) -> Array:
+        """Whether the unknowns are so far beyond y's spread that `dtype` cannot hold the fit."""
+        if not self.model.family.is_quadratic:
+            return jnp.zeros_like(self.failed)
+        largest = largest_row(unknowns**2) * self.screening.total_weight
+        return ~(largest <= largest_overshoot(self.model.degree, dtype) ** 2 * squares)
+
+    def _score_where(self, waiting: Array, unknowns: Array) -> Array:
+        """The score of the series that are `waiting`, a small group of them at a time."""
+
+        def add_group(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            waiting, score = carry
+            chosen, rows = lax.top_k(waiting.astype(jnp.float32), min(_GROUP(), len(waiting)))
+            rows = jnp.where(chosen > 0, rows, rows[0])
+            # Building the design anew spares the tiles that need no refinement from storing it.
+            group = jax.tree.map(
+                lambda leaf: leaf if len(leaf) == 1 else leaf[rows], (self.inputs, self.screening)
+            )
+            of_group = self.model.loss(*group).score(unknowns[:, rows])
+            return waiting.at[rows].set(False), score.at[:, rows].set(of_group)
+
+        start = (waiting, jnp.zeros_like(unknowns))
+        return lax.while_loop(lambda carry: carry[0].any(), add_group, start)[1]

@@ -1,0 +1,112 @@
+"""The model of one spline: a space, with any family, any penalty and any constraint."""
+
+import dataclasses
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsplines._backend.long_series import sum_over_segments
+from jaxsplines._backend.tangents import change_in
+from jaxsplines._bspline.space import Space
+from jaxsplines._data.points import Points, Screening
+from jaxsplines._solve import knot_slopes
+from jaxsplines._solve.banded_equations import BandedEquations
+from jaxsplines._solve.cone_equations import ConeEquations
+from jaxsplines._solve.cones import SHAPES, Constraint, cone_of
+from jaxsplines._solve.design import (
+    Design,
+    SpanDesign,
+    make_design,
+    suits_shared_design,
+    tile_footprint,
+)
+from jaxsplines._solve.loss import Loss, Quadratic
+from jaxsplines._solve.model import Inputs, Model, Optimum
+from jaxsplines._solve.roughness import Roughness
+
+
+@dataclasses.dataclass(frozen=True)
+class SplineModel(Model):
+    """Its layout is `Knots`, and its results are the `(series, bspline_count)` coefficients."""
+
+    space: Space
+    roughness: Roughness | None = None
+    constraint: Constraint | None = None
+
+    @property
+    def degree(self) -> int:
+        return self.space.degree
+
+    @property
+    def has_free_level(self) -> bool:
+        bounded = self.constraint is not None and SHAPES[self.constraint].order == 0
+        shrunk = self.roughness is not None and self.roughness.shrinks_level
+        return self.family.is_quadratic and not bounded and not shrunk
+
+    def is_dense(self, inputs: Inputs, series: int) -> bool:
+        """Whether this many series of a tile would share one dense design."""
+        x, breaks = inputs.points.x, inputs.layout.breaks
+        return len(x) == len(breaks) == 1 and suits_shared_design(self.space, x.shape[1], series)
+
+    def design(self, inputs: Inputs, used: Array, series: int | None = None) -> Design:
+        breaks = inputs.layout.breaks
+        x = inputs.points.finite_x(used, breaks)
+        return make_design(self.space, breaks, x, series or len(used))
+
+    def span_design(self, inputs: Inputs, screening: Screening) -> SpanDesign:
+        """The design in the form that has each span's moments, even on a shared grid."""
+        breaks = inputs.layout.breaks
+        x = inputs.points.made_safe(screening.level, screening.failed, breaks).x
+        return SpanDesign(self.space, breaks, x)
+
+    def equations(self, inputs: Inputs) -> BandedEquations:
+        space, breaks, penalty = self.space, inputs.layout.breaks, None
+        if self.roughness is not None:
+            penalty = self.roughness.on(space, inputs.layout)
+            if inputs.lam is not None:
+                penalty = penalty.unsplit(inputs.lam.mantissa[:, 0] == 0, space.idle(breaks))
+        if self.constraint is None:
+            return BandedEquations(space, breaks, penalty)
+        return ConeEquations(space, breaks, penalty, cone_of(self.constraint, space, breaks))
+
+    def results(self, optimum: Optimum) -> Array:
+        coefficients = self.space.bspline_coefficients(
+            optimum.unknowns, optimum.inputs.layout.breaks
+        )
+        return (coefficients + optimum.screening.level[None]).T
+
+    def footprint(self, inputs: Inputs) -> int:
+        x = inputs.points.x
+        shared = all(math.prod(array.shape[:-1]) == 1 for array in (x, inputs.layout.breaks))
+        footprint = tile_footprint(self.space, x.shape[-1], shared)
+        # The search for a face takes many small steps, which wider tiles repay.
+        return footprint if self.constraint is None else footprint // 2
+
+    def first_quadratic(self, inputs: Inputs, screening: Screening, loss: Loss) -> Quadratic:
+        if not self.family.is_quadratic:
+            return loss.working_quadratic()
+
+        # One pass is all that most series need, so a long one never has its whole design made.
+        def of_segment(*points: Array) -> Quadratic:
+            return self.loss(inputs._replace(points=Points(*points)), screening).working_quadratic()
+
+        return sum_over_segments(of_segment, *inputs.points, padding=jnp.nan)
+
+    def score_change(
+        self, inputs: Inputs, screening: Screening, unknowns: Array, changes: Inputs
+    ) -> tuple[Quadratic, Array]:
+        moves = changes.layout.breaks
+        if moves is None or not knot_slopes.moments_suffice(self.space):
+            return super().score_change(inputs, screening, unknowns, changes)
+
+        def score(inputs: Inputs) -> Array:
+            return self.loss(inputs, screening).score(unknowns)
+
+        design = self.span_design(inputs, screening)
+        weights, response, deviances = self.loss(inputs, screening).working_problem(unknowns)
+        products, loads = design.moments(weights, response)
+        quadratic = Quadratic(deviances.sum(axis=1), design.gathered(loads), design.gram(products))
+        by_knots = knot_slopes.score_change(design, products, loads, unknowns, moves)
+        by_points = change_in(score, inputs, changes._replace(layout=None, lam=None))
+        return quadratic, by_knots + by_points
