@@ -4,6 +4,6 @@
 set -uo pipefail
 cd "$(dirname "$0")/.."
 export JAX_PLATFORMS=cuda,cpu XLA_FLAGS=""
-timeout 210 python -m pytest --numprocesses=8 --dist=load tests/test_spline.py tests/test_fit.py
+timeout 210 python -m pytest --numprocesses=8 --dist=load tests/splines/test_spline.py tests/fit/test_fit.py
 tests=$?
 timeout 260 python -m benchmarks --write && exit "$tests"

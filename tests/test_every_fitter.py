@@ -13,8 +13,8 @@ import pytest
 
 import jaxsplines as js
 from jaxsplines._backend import series_map, tuning
+from tests.backend.test_devices import by_series
 from tests.support import AT, assert_close, central_difference, no_compilation
-from tests.test_devices import by_series
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxsplines.FitWarning")
 SERIES, POINTS = 24, 40

@@ -182,7 +182,7 @@ def test_a_line_is_bridged_by_that_line(dtype, rng):
     assert_close(fit(x), np.tile(2 - 3 * x, (40, 1)), atol=1e-4)
 
 
-def test_a_long_series_is_summed_in_stretches_with_its_gradient(x64, rng):
+def test_a_long_series_is_summed_in_segments_with_its_gradient(x64, rng):
     x, basis = rng.random(70_001), js.BSplineBasis(2, 1, domain=(0, 1), placement="uniform")
     y, weights = np.sin(6 * x) + rng.normal(size=x.shape), rng.uniform(0.5, 2, x.shape)
     y[::7] = np.nan

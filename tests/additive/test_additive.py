@@ -6,8 +6,8 @@ import polars as pl
 import pytest
 
 import jaxsplines as js
+from tests.solve.test_families import dense_fit, p_spline_basis
 from tests.support import assert_close, central_difference, dataset, dense_solve, reference
-from tests.test_families import dense_fit, p_spline_basis
 
 WAGE = dataset("wage")
 TEXTBOOK = {"age": js.bs(knots=[40, 60]), "year": js.ns(knots=[2006]), "education": js.Factor()}
