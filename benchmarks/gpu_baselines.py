@@ -1,4 +1,4 @@
-"""What a GPU's figures are held against: the obvious dense code, and the card's bandwidth."""
+"""What a GPU's figures are held against: the obvious dense code, its bandwidth and a CPU."""
 
 import functools
 from collections.abc import Callable
@@ -77,3 +77,25 @@ def copy_baseline(*arrays: Array) -> Peer:
     return Peer(
         f"device copy, {gigabytes:.2g} GB moved", lambda: functools.partial(copy, *arrays), agree
     )
+
+
+def cpu_baseline(
+    call: Callable[[Array, Array], Any],
+    x: Array,
+    y: Array,
+    tolerance: float,
+    most: int = 2048,
+    answer: Callable[[Any], Array] = lambda result: getattr(result, "coefficients", result),
+) -> Peer:
+    """Our own `call(x, y)` on the CPU, for the `most` leading series."""
+    cpu, count = jax.devices("cpu")[0], min(most, len(y))
+
+    def prepare() -> Callable[[], Any]:
+        arrays = jax.device_put((x[:count] if x.ndim > 1 else x, y[:count]), cpu)
+        return jax.default_device(cpu)(functools.partial(call, *arrays))
+
+    def agree(ours: Any, theirs: Any) -> None:
+        ours, theirs = np.asarray(answer(ours)[:count]), np.asarray(answer(theirs))
+        np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance)
+
+    return Peer("ourselves, on two cores", prepare, agree, count / len(y))

@@ -37,9 +37,6 @@ class Job:
 
     name: str
     make: Callable[[], Case]
-    on_gpu: bool = False
-    """Whether it belongs to the short run for GPUs."""
-    on_cpu: bool = True
 
 
 def assert_agree(ours: Any, theirs: Any) -> None:

@@ -1,4 +1,4 @@
-"""Measure one job, in a process of its own so that its first call and memory are its own."""
+"""Measure one job: its first call, its memory, and its warm time beside its peers'."""
 
 import importlib
 import resource
@@ -37,6 +37,11 @@ def jobs_of(group: str) -> list[Job]:
 
 def measure(group: str, index: int, x64: bool) -> Measurement:
     """Check that the answers agree, then time us and the peers in alternation."""
+    return prepare(group, index, x64)()
+
+
+def prepare(group: str, index: int, x64: bool) -> Callable[[], Measurement]:
+    """Make the first calls and compare their answers. The result does the timing."""
     jax.config.update("jax_enable_x64", x64)
     device = jax.devices()[0]
     case = jobs_of(group)[index].make()
@@ -52,8 +57,15 @@ def measure(group: str, index: int, x64: bool) -> Measurement:
             print(f"  skipping {peer.name}: {absent}", file=sys.stderr)
         else:
             peer.agree(ours, contestants[peer.name]()[0])
-    del ours
 
+    def finish() -> Measurement:
+        medians = _median_times(contestants)
+        return Measurement(device.device_kind, first_call, medians.pop(""), memory, medians)
+
+    return finish
+
+
+def _median_times(contestants: dict[str, Callable[[], tuple[Any, float]]]) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in contestants}
     spent = dict.fromkeys(contestants, 0.0)
     for _ in range(_TURNS):
@@ -62,8 +74,7 @@ def measure(group: str, index: int, x64: bool) -> Measurement:
             while spent[name] < _MOST_SECONDS and time.perf_counter() < start + _SECONDS_PER_TURN:
                 times[name].append(run()[1])
             spent[name] += time.perf_counter() - start
-    medians = {name: statistics.median(values) for name, values in times.items()}
-    return Measurement(device.device_kind, first_call, medians.pop(""), memory, medians)
+    return {name: statistics.median(values) for name, values in times.items()}
 
 
 def _contestant(peer: Peer) -> Callable[[], tuple[Any, float]]:

@@ -5,7 +5,7 @@ import pytest
 from benchmarks import measure, table
 from benchmarks.gpu_baselines import dense_design
 from benchmarks.job import Case, Job, Peer, assert_agree
-from benchmarks.jobs import least_squares
+from benchmarks.jobs import gpu
 from tests.support import X, assert_close, clamped, scipy_design
 
 
@@ -25,8 +25,9 @@ def test_an_absent_peer_is_skipped_and_a_wrong_one_is_refused(monkeypatch):
 
 
 def test_the_gpu_job_runs_anywhere(monkeypatch):
-    result = measured(monkeypatch, lambda: least_squares.on_device(20, 256))
+    result = measured(monkeypatch, lambda: gpu.own_x(20))
     assert "dense `vmap`" in result.peers
+    assert measured(monkeypatch, lambda: gpu.interpolate(20)).peers
     knot_vector = clamped([0.3], (0, 1))
     design = dense_design(jnp.asarray(knot_vector), 3, jnp.asarray(X[:-1]), jnp.where)
     assert_close(design, scipy_design(X[:-1], knot_vector), 1e-6)

@@ -62,6 +62,6 @@ def _case(shared: bool) -> Case:
 
 
 JOBS = [
-    Job("Increasing, 2000 x 256, own x", lambda: _case(False), on_gpu=True),
+    Job("Increasing, 2000 x 256, own x", lambda: _case(False)),
     Job("Increasing, 2000 x 256, shared grid", lambda: _case(True)),
 ]

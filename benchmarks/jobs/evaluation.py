@@ -3,15 +3,13 @@
 import functools
 from collections.abc import Callable
 
-import jax.numpy as jnp
 import numpy as np
 
 import jaxsplines as js
-from benchmarks.gpu_baselines import copy_baseline
 from benchmarks.job import Case, Job, Peer, assert_agree
 
 
-def _spline_and_points(knots: int, points: int) -> tuple[js.Spline, np.ndarray]:
+def spline_and_points(knots: int, points: int) -> tuple[js.Spline, np.ndarray]:
     rng = np.random.default_rng(0)
     inner = (np.arange(1, knots + 1) + rng.uniform(-0.4, 0.4, knots)) / (knots + 1)
     # Values that float32 holds exactly, so that the peer's answer is ours in both precisions.
@@ -21,7 +19,7 @@ def _spline_and_points(knots: int, points: int) -> tuple[js.Spline, np.ndarray]:
 
 
 def at_random_points(knots: int, points: int = 10**6) -> Case:
-    spline, x = _spline_and_points(knots, points)
+    spline, x = spline_and_points(knots, points)
 
     def prepare() -> Callable[[], np.ndarray]:
         from scipy.interpolate import PPoly
@@ -31,24 +29,9 @@ def at_random_points(knots: int, points: int = 10**6) -> Case:
     return Case(lambda: spline(x), [Peer("`PPoly`", prepare, assert_agree)])
 
 
-def on_device(knots: int, points: int = 10**8) -> Case:
-    spline, host = _spline_and_points(knots, points)
-    x = jnp.asarray(host)
-    return Case(lambda: spline(x), [copy_baseline(x)])
-
-
 JOBS = [
     Job("1,000,000 points, 16 knots", functools.partial(at_random_points, 16)),
     Job("1,000,000 points, 1000 knots", functools.partial(at_random_points, 1000)),
     Job("10,000,000 points, 100 knots", functools.partial(at_random_points, 100, 10**7)),
     Job("1000 points, 16 knots", functools.partial(at_random_points, 16, 1000)),
-    *(
-        Job(
-            f"100,000,000 points, {knots} knots, on the device",
-            functools.partial(on_device, knots),
-            on_gpu=True,
-            on_cpu=False,
-        )
-        for knots in (16, 1000)
-    ),
 ]

@@ -67,6 +67,6 @@ def _own_x(series: int, points: int) -> Case:
 
 JOBS = [
     Job("4096 x 256, shared grid", lambda: _shared_grid(4096, 256)),
-    Job("4096 x 256, own x", lambda: _own_x(4096, 256), on_gpu=True),
+    Job("4096 x 256, own x", lambda: _own_x(4096, 256)),
     Job("One series of 10^6 points", lambda: _shared_grid(1, 10**6)),
 ]

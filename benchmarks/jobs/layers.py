@@ -60,7 +60,6 @@ JOBS = [
     Job(
         f"`KANLayer` step, 64 to 64, batch 1024, {knots} knots, {place} layer",
         functools.partial(training_step, knots, place == "hidden"),
-        on_gpu=True,
     )
     for knots in (8, 64)
     for place in ("first", "hidden")

@@ -4,11 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 import jaxsplines as js
-from benchmarks.gpu_baselines import copy_baseline, fit_baselines
 from benchmarks.job import Case, Job, Peer, assert_agree
 
 _POINTS_FOR_A_LOOP = 2**18
@@ -23,7 +21,7 @@ def noisy_sines(series: int, points: int, shared: bool) -> tuple[np.ndarray, np.
     return (x[0] if shared else x), y
 
 
-def _uniform(count: int) -> tuple[js.BSplineBasis, np.ndarray]:
+def uniform(count: int) -> tuple[js.BSplineBasis, np.ndarray]:
     basis = js.BSplineBasis(count, domain=(0, 1), placement="uniform")
     return basis, np.r_[[0.0] * 4, basis.knots, [1.0] * 4]
 
@@ -55,7 +53,7 @@ def _normal_equations(x: np.ndarray, y: np.ndarray, knot_vector: np.ndarray) -> 
 
 
 def own_x(series: int = 4096, points: int = 256, knots: int = 16) -> Case:
-    (x, y), (basis, knot_vector) = noisy_sines(series, points, False), _uniform(knots)
+    (x, y), (basis, knot_vector) = noisy_sines(series, points, False), uniform(knots)
     inner = knot_vector[4:-4]
     peer = _splrep_loop(y, lambda splrep, i: splrep(x[i], y[i], t=inner, xb=0, xe=1))
     return Case(lambda: js.fit(x, y, basis), [peer])
@@ -77,7 +75,7 @@ def own_quantiles(shuffled: bool) -> Case:
 
 
 def shared_with_gaps(series: int = 4096, points: int = 256, knots: int = 16) -> Case:
-    (x, y), (basis, knot_vector) = noisy_sines(series, points, True), _uniform(knots)
+    (x, y), (basis, knot_vector) = noisy_sines(series, points, True), uniform(knots)
     y[np.random.default_rng(1).random(y.shape) < 0.1] = np.nan
 
     def one(splrep: Any, i: int) -> Any:
@@ -88,22 +86,15 @@ def shared_with_gaps(series: int = 4096, points: int = 256, knots: int = 16) -> 
 
 
 def shared(series: int = 4096, points: int = 256, knots: int = 16) -> Case:
-    (x, y), (basis, knot_vector) = noisy_sines(series, points, True), _uniform(knots)
+    (x, y), (basis, knot_vector) = noisy_sines(series, points, True), uniform(knots)
     y = y[0] if series == 1 else y
     return Case(lambda: js.fit(x, y, basis), [_normal_equations(x, y, knot_vector)])
 
 
-def on_device(series: int = 100_000, points: int = 1024) -> Case:
-    x, y = map(jnp.asarray, noisy_sines(series, points, False))
-    basis, knot_vector = _uniform(16)
-    peers = [*fit_baselines(x, y, knot_vector, series // 20), copy_baseline(x, y)]
-    return Case(lambda: js.fit(x, y, basis), peers)
-
-
 JOBS = [
-    Job("Own x", own_x, on_gpu=True),
-    Job("Shared grid, 10% missing", shared_with_gaps, on_gpu=True),
-    Job("Shared grid, complete", shared, on_gpu=True),
+    Job("Own x", own_x),
+    Job("Shared grid, 10% missing", shared_with_gaps),
+    Job("Shared grid, complete", shared),
     Job("Own x and quantile knots", functools.partial(own_quantiles, False)),
     Job("Own x, shuffled, and quantile knots", functools.partial(own_quantiles, True)),
     Job("Own x, 100 series", functools.partial(own_x, 100)),
@@ -117,5 +108,4 @@ JOBS = [
     Job("Complete, 10,000 x 2000, 46 knots", functools.partial(shared, 10_000, 2000, 46)),
     Job("One series of 1,000,000 points", functools.partial(shared, 1, 10**6)),
     Job("One series of 256 points", functools.partial(shared, 1)),
-    Job("Own x, 100,000 x 1024, on the device", on_device, on_gpu=True, on_cpu=False),
 ]

@@ -67,6 +67,6 @@ def _case(shared: bool) -> Case:
 
 
 JOBS = [
-    Job("16 counts x 10 folds, 1024 x 256, own x", lambda: _case(False), on_gpu=True),
+    Job("16 counts x 10 folds, 1024 x 256, own x", lambda: _case(False)),
     Job("16 counts x 10 folds, 1024 x 256, shared grid", lambda: _case(True)),
 ]

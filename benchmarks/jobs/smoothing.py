@@ -91,8 +91,8 @@ def long_series() -> Case:
 
 
 JOBS = [
-    Job("Automatic lam, shared grid", functools.partial(automatic, True, "reml"), on_gpu=True),
-    Job("Automatic lam, own x", functools.partial(automatic, False, "reml"), on_gpu=True),
+    Job("Automatic lam, shared grid", functools.partial(automatic, True, "reml")),
+    Job("Automatic lam, own x", functools.partial(automatic, False, "reml")),
     Job("Fixed lam, own x", fixed),
     Job("20 P-splines, REML, own x", p_splines),
     Job("Automatic lam, one series of 1,000,000 points", long_series),
