@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import jax
@@ -10,10 +10,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxsplines._backend.tuning import on_cpu
+
 T = TypeVar("T")
 
 # At default precision, NVIDIA GPUs contract float32 with 10 mantissa bits.
 einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+_take = functools.partial(
+    jnp.take_along_axis, mode="promise_in_bounds", wrap_negative_indices=False
+)
 
 
 @jax.jit
@@ -59,9 +64,18 @@ def pad_axis(array: Array, before: int, after: int, axis: int = 0) -> Array:
 
 def lookup(table: Array, index: Array) -> Array:
     """Gather `table[..., index]` series by series, for indices that are known to be in range."""
-    return jnp.take_along_axis(
-        table, index, axis=-1, mode="promise_in_bounds", wrap_negative_indices=False
-    )
+    return _take(table, index, axis=-1)
+
+
+def lookup_each(tables: Sequence[Array], index: Array) -> list[Array]:
+    """`lookup` in several tables of one length.
+
+    A GPU fetches one row of them all, so that XLA has no reason to store the index.
+    """
+    if on_cpu():
+        return [lookup(table, index) for table in tables]
+    rows = lax.optimization_barrier(jnp.stack(jnp.broadcast_arrays(*tables), axis=-1))
+    return list(jnp.unstack(_take(rows, index[..., None], axis=-2), axis=-1))
 
 
 def lookup_rows(table: Array, index: Array) -> Array:

@@ -23,7 +23,7 @@ from jax.typing import DTypeLike
 
 from jaxsplines._backend.compiled_code import make_room_to_compile
 from jaxsplines._backend.sharding import on_each_shard
-from jaxsplines._backend.tuning import Tuned, tracing_for
+from jaxsplines._backend.tuning import Tuned, on_cpu, tracing_for
 
 T = TypeVar("T")
 
@@ -143,9 +143,9 @@ class _Map:
             )
             for a in operands
         )
-        key = tiles, TILE()
+        key = tiles, on_cpu()
         if key not in self._traces:
-            with jax.enable_x64(True), jax.disable_jit(False):
+            with jax.enable_x64(True), jax.disable_jit(False), tracing_for(cpu=on_cpu()):
                 self._traces[key] = jax.make_jaxpr(self.kernel)(*tiles)
         return self._traces[key]
 

@@ -1,15 +1,26 @@
-"""Sizes that differ between a CPU and an accelerator.
+"""Sizes and methods that differ between a CPU and an accelerator.
 
 A CPU wants small pieces that stay in its cache, and loops over them cheaply. An accelerator pays
-for every step of a loop. `map_series` traces a kernel anew for each, so a size is a plain integer.
+for every step of a loop. `map_series` and `for_each_device` trace a function anew for each, so
+that a choice between them is plain Python. No choice changes a result beyond rounding.
 """
 
 import contextlib
-import contextvars
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
-_ON_CPU = contextvars.ContextVar("on_cpu", default=True)
+import jax
+from jax import lax
+
+T = TypeVar("T")
+
+# JAX keys its caches on this, so that a function is never given the other device's trace.
+_ON_CPU = jax.make_user_context(default_value=None)
+
+
+def on_cpu() -> bool:
+    """Whether what is being traced is for a CPU. Until that is known, the default device decides."""
+    return jax.default_backend() == "cpu" if _ON_CPU.value is None else _ON_CPU.value
 
 
 class Tuned(NamedTuple):
@@ -19,14 +30,21 @@ class Tuned(NamedTuple):
     accelerator: int
 
     def __call__(self) -> int:
-        return self.cpu if _ON_CPU.get() else self.accelerator
+        return self.cpu if on_cpu() else self.accelerator
 
 
-@contextlib.contextmanager
-def tracing_for(*, cpu: bool) -> Iterator[None]:
+def tracing_for(*, cpu: bool) -> contextlib.AbstractContextManager[None]:
     """Say which kind of device the kernels traced within will run on."""
-    token = _ON_CPU.set(cpu)
-    try:
-        yield
-    finally:
-        _ON_CPU.reset(token)
+    return _ON_CPU(cpu)
+
+
+def for_each_device(function: Callable[[], T]) -> T:
+    """Trace a function for both kinds of device. Only the one that applies is compiled."""
+    if _ON_CPU.value is not None:
+        return function()
+
+    def traced(cpu: bool) -> T:
+        with tracing_for(cpu=cpu):
+            return function()
+
+    return lax.platform_dependent(cpu=lambda: traced(True), default=lambda: traced(False))

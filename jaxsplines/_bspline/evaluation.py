@@ -13,8 +13,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._backend.arithmetic import add_rows, divide_or_zero, einsum, lookup
+from jaxsplines._backend.arithmetic import add_rows, divide_or_zero, einsum, lookup_each
 from jaxsplines._backend.fusion import materialise
+from jaxsplines._backend.tuning import for_each_device
 from jaxsplines._bspline.recursion import (
     bezier_extraction,
     differentiate,
@@ -69,7 +70,7 @@ def evaluate(
         dense = shared and coefficients.shape[-1] <= min(_MOST_DENSE_COLUMNS, series)
         by_span = _by_horner if degree <= _HIGHEST_HORNER_DEGREE else _by_bernstein
         method = _by_matrix_product if dense else by_span
-        return method(knot_vector, coefficients, degree, x, order)
+        return for_each_device(lambda: method(knot_vector, coefficients, degree, x, order))
 
     values = extrapolate(inside, domain_of(knot_vector, degree), tails, x, derivative)
     return jnp.where(missing, jnp.nan, values)
@@ -124,11 +125,10 @@ def _by_horner(
     powers, centre, rate, breaks = materialise(
         (powers, centre, rate, domain_breaks(knot_vector, degree))
     )
-    span = find_span(breaks, x)
-    t = (x - lookup(centre, span)) * lookup(rate, span)
-    values = lookup(powers[-1], span)
-    for power in reversed(powers[:-1]):
-        values = values * t + lookup(power, span)
+    centre, rate, values, *powers = lookup_each([centre, rate, *powers[::-1]], find_span(breaks, x))
+    t = (x - centre) * rate
+    for power in powers:
+        values = values * t + power
     return values
 
 
@@ -144,12 +144,12 @@ def _by_bernstein(
     level, terms = jnp.moveaxis(local[0], 0, -1), list(jnp.moveaxis(mixed, 1, -1))
     rate = divide_or_zero(1, jnp.diff(breaks))
     level, terms, rate, breaks = materialise((level, terms, rate, breaks))
-    span = find_span(breaks, x)
-    u = (x - lookup(breaks, span)) * lookup(rate, span)
-    values = lookup(terms[0], span)
-    for power, term in enumerate(terms[1:], 1):
-        values = values * (1 - u) + lookup(term, span) * u**power
-    return values + lookup(level, span)
+    tables = [breaks[..., :-1], rate, level, *terms]
+    left, rate, level, values, *terms = lookup_each(tables, find_span(breaks, x))
+    u = (x - left) * rate
+    for power, term in enumerate(terms, 1):
+        values = values * (1 - u) + term * u**power
+    return values + level
 
 
 def _span_windows(knot_vector: Array, coefficients: Array, degree: int) -> tuple[Array, Array]:

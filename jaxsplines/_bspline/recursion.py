@@ -25,6 +25,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import add_rows, divide_or_zero, lookup, pad_axis
+from jaxsplines._backend.loops import scan
 from jaxsplines._bspline.spans import find_span
 
 
@@ -74,7 +75,7 @@ def cox_de_boor(window: Array, arguments: Array, slopes: int | Array = 0) -> tup
     start = pad_axis(ones[None], 0, degree)
     if degree == 0:
         return start, start[:0, None]
-    return lax.scan(raise_degree, start, (jnp.arange(1, degree + 1, dtype=jnp.int32), arguments))
+    return scan(raise_degree, start, (jnp.arange(1, degree + 1, dtype=jnp.int32), arguments))
 
 
 def local_values(
@@ -143,7 +144,7 @@ def taylor_coefficients(window: Array, coefficients: Array, centre: Array, step:
         return value[None]
     start = coefficients + jnp.zeros_like(highest)
     levels = (jnp.arange(1, degree + 1, dtype=jnp.int32), lower[::-1])
-    return jnp.concatenate([value[None], lax.scan(differentiate, start, levels)[1]])
+    return jnp.concatenate([value[None], scan(differentiate, start, levels)[1]])
 
 
 def refined_coefficients(

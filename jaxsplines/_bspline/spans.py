@@ -5,6 +5,7 @@ from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import lookup
 from jaxsplines._backend.compiled_code import make_room_to_compile
+from jaxsplines._backend.loops import scan
 
 # Comparing with every knot vectorises, so it beats bisection up to about this many.
 _MOST_KNOTS_TO_COUNT = 32
@@ -36,7 +37,7 @@ def find_span(breaks: Array, x: Array) -> Array:
     def bisect(span: Array, step: Array) -> tuple[Array, None]:
         return jnp.where(x >= lookup(padded, span + step), span + step, span), None
 
-    return lax.scan(
+    return scan(
         bisect, span, jnp.array([2**level for level in reversed(range(levels))], jnp.int32)
     )[0]
 

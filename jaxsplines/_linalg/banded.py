@@ -12,6 +12,8 @@ References:
     to short circuit study, for the entries of the inverse.
 """
 
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,7 +21,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsplines._backend.arithmetic import add_rows, largest_row, pad_axis
+from jaxsplines._backend.arithmetic import (
+    add_rows,
+    divide_or_zero,
+    largest_row,
+    lookup_rows,
+    pad_axis,
+)
+from jaxsplines._backend.loops import Row, recurrence
 
 # A pivot below this share of its diagonal entry is float64 rounding error, and counts as zero.
 _LEAST_RELATIVE_PIVOT = 2.0**-52
@@ -43,18 +52,30 @@ def band_width(columns: np.ndarray) -> int:
 
 def add_up_vector(blocks: Array, columns: np.ndarray, size: int) -> Array:
     """Sum `(k, blocks, series)` pieces into a vector, at `columns` of shape `(blocks, k)`."""
-    total = jnp.zeros((size, blocks.shape[-1]), blocks.dtype)
-    return total.at[columns.T].add(blocks, mode="promise_in_bounds")
+    return _add_up(blocks, columns.T, size)
 
 
 def add_up_band(blocks: Array, columns: np.ndarray, size: int, width: int) -> Array:
     """Sum symmetric `(k, k, blocks, series)` pieces into a band."""
     row, column = np.broadcast_arrays(columns.T[:, None], columns.T[None])
-    # The lower triangle goes to one spare slot.
-    slot = np.where(column >= row, row * (width + 1) + column - row, size * (width + 1))
-    total = jnp.zeros((size * (width + 1) + 1, blocks.shape[-1]), blocks.dtype)
-    total = total.at[slot].add(blocks, mode="promise_in_bounds")
-    return total[:-1].reshape(size, width + 1, -1)
+    slots = np.where(column >= row, row * (width + 1) + column - row, -1)
+    return _add_up(blocks, slots, size * (width + 1)).reshape(size, width + 1, -1)
+
+
+def _add_up(pieces: Array, slots: np.ndarray, size: int) -> Array:
+    """Sum `(..., series)` pieces into `(size, series)`, leaving out those whose slot is negative.
+
+    Each slot fetches its few pieces, since a scatter would need atomic additions on a GPU.
+    """
+    pieces = jnp.broadcast_to(pieces, (*slots.shape, pieces.shape[-1])).reshape(slots.size, -1)
+    slots = slots.ravel()
+    order = np.argsort(slots, kind="stable").astype(np.int32)
+    bounds = np.searchsorted(slots[order], np.arange(size + 1))
+    places = bounds[:-1] + np.arange(np.diff(bounds).max(initial=1))[:, None]
+    if not slots.size:
+        return jnp.zeros((size, pieces.shape[-1]), pieces.dtype)
+    fetched = lookup_rows(pieces, order.take(places, mode="clip"))
+    return add_rows(jnp.where((places < bounds[1:])[..., None], fetched, 0))
 
 
 def widen(band: Array, width: int) -> Array:
@@ -78,83 +99,63 @@ def multiply(band: Array, vector: Array) -> Array:
     return product
 
 
-def _shift_window(window: Array) -> Array:
-    """Drop the first row of a sliding window and append a row of zeros."""
-    return pad_axis(window[1:], 0, 1)
-
-
 @jax.jit
 def factorise(band: Array) -> Factor:
     """Factor a positive semidefinite band. If it is singular, `condition` says so."""
     band = widen(band, 1)
-    size, width = len(band), band.shape[1] - 1
+    width = band.shape[1] - 1
     diagonal = lax.stop_gradient(band[:, 0])
     floor = jnp.where(diagonal > 0, _LEAST_RELATIVE_PIVOT * diagonal, 1)
 
-    # Each row is updated in place from those above it, which takes XLA the fewest passes.
-    # Each row carries two more columns. One is the condition estimator's probe
-    # `L^-1 (±sqrt(diagonal))`, with the signs that make it grow. The other is the pivot's floor.
-    def eliminate(j: Array, rows: Array) -> Array:
-        window = lax.dynamic_slice_in_dim(rows, j, width + 1)
-        entries, carried = window[width, : width + 1], jnp.zeros_like(window[0, 0])
-        for distance in range(1, width + 1):
-            above = window[width - distance]
-            ratio = _multiplier(above[distance], above[0], above[-1])
-            carried -= ratio * above[-2]
-            entries -= ratio[None] * pad_axis(above[distance : width + 1], 0, distance)
-        probe = carried + jnp.copysign(window[width, -2], carried)
-        row = jnp.concatenate([entries, lax.stop_gradient(probe)[None], window[width, -1:]])
-        return lax.dynamic_update_slice_in_dim(rows, row[None], j + width, 0)
+    # A row of the result is that of `D L'`, the reciprocal of its pivot, and the condition
+    # estimator's probe `L^-1 (±sqrt(diagonal))`, with the signs that make it grow.
+    def eliminate(row: Row, above: Sequence[Row]) -> Row:
+        *entries, least, root = row
+        carried = jnp.zeros_like(root)
+        for distance, (*earlier, reciprocal, probe) in enumerate(above, 1):
+            ratio = earlier[distance] * reciprocal
+            carried -= ratio * probe
+            for k, entry in enumerate(earlier[distance:]):
+                entries[k] -= ratio * entry
+        reciprocal = divide_or_zero(1, jnp.where(entries[0] > least, entries[0], 0))
+        return [*entries, reciprocal, lax.stop_gradient(carried + jnp.copysign(root, carried))]
 
-    extras = jnp.stack([jnp.sqrt(floor / _LEAST_RELATIVE_PIVOT), floor], axis=1)
-    rows = pad_axis(jnp.concatenate([band, extras], axis=1), width, 0)
-    rows = lax.fori_loop(0, size, eliminate, rows)[width:]
+    inputs = band, floor[:, None], jnp.sqrt(floor / _LEAST_RELATIVE_PIVOT)[:, None]
+    rows = recurrence(eliminate, inputs, columns=width + 3, depth=width)
     pivots = jnp.where(rows[:, 0] > floor, rows[:, 0], floor)
-    multipliers = _multiplier(rows[:, 1:-2], rows[:, :1], floor[:, None])
-    return Factor(pivots, multipliers, largest_row(rows[:, -2] ** 2 / pivots))
-
-
-def _multiplier(entry: Array, pivot: Array, floor: Array) -> Array:
-    """Divide an entry by its pivot, or give 0 if the pivot counts as zero."""
-    return entry * jnp.where(pivot > floor, 1 / jnp.where(pivot > floor, pivot, 1), 0)
+    return Factor(pivots, rows[:, 1:-2] * rows[:, -2:-1], largest_row(rows[:, -1] ** 2 / pivots))
 
 
 @jax.jit
 def solve(factor: Factor, vector: Array, upper: Array | None = None) -> Array:
     """Solve `A x = vector`. For a nonsymmetric `A = L D U`, `upper` has the multipliers of `U'`."""
+    lower, width = factor.multipliers, factor.multipliers.shape[1]
 
-    def forward(carried: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-        multipliers, value = row
-        value = value - carried[0]
-        return _shift_window(carried) + multipliers * value[None], value
+    def substitute(row: Row, known: Sequence[Row]) -> Row:
+        value, *multipliers = row
+        return [value - add_rows(m * x for m, (x,) in zip(multipliers, known, strict=True))]
 
-    def backward(later: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-        multipliers, value = row
-        value = value - add_rows(multipliers * later)
-        return jnp.concatenate([value[None], later[:-1]]), value
-
-    series = max(vector.shape[-1], factor.pivots.shape[-1])
-    start = jnp.zeros((factor.multipliers.shape[1], series), vector.dtype)
-    _, halfway = lax.scan(forward, start, (factor.multipliers, vector))
-    rows = (factor.multipliers if upper is None else upper, halfway / factor.pivots)
-    return lax.scan(backward, start, rows, reverse=True)[1]
+    sweep = functools.partial(recurrence, substitute, columns=1, depth=width)
+    by_row = [pad_axis(lower[:, k : k + 1], k + 1, -k - 1) for k in range(width)]
+    halfway = sweep([vector[:, None], *by_row]) / factor.pivots[:, None]
+    return sweep([halfway, lower if upper is None else upper], reverse=True)[:, 0]
 
 
 @jax.jit
 def inverse_band(factor: Factor) -> Array:
     """Compute the entries of `Z = A^-1` within A's band, from `Z = D^-1 L^-1 + (I - L') Z`."""
+    width = factor.multipliers.shape[1]
 
-    def step(block: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-        pivot, multipliers = row
-        beside = -add_rows(multipliers[:, None] * block)
-        diagonal = 1 / pivot - add_rows(multipliers * beside)
-        entries = jnp.concatenate([diagonal[None], beside])
-        below = jnp.concatenate([beside[:-1, None], block[:-1, :-1]], axis=1)
-        return jnp.concatenate([entries[None, :-1], below]), entries
+    def step(row: Row, below: Sequence[Row]) -> Row:
+        reciprocal, *multipliers = row
+        beside = [
+            -add_rows(m * below[min(i, k)][abs(i - k)] for i, m in enumerate(multipliers))
+            for k in range(width)
+        ]
+        return [reciprocal - add_rows(map(jnp.multiply, multipliers, beside)), *beside]
 
-    _, width, series = factor.multipliers.shape
-    start = jnp.zeros((width, width, series), factor.pivots.dtype)
-    return lax.scan(step, start, (factor.pivots, factor.multipliers), reverse=True)[1]
+    inputs = 1 / factor.pivots[:, None], factor.multipliers
+    return recurrence(step, inputs, columns=width + 1, depth=width, reverse=True)
 
 
 @jax.jit

@@ -21,17 +21,17 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxsplines._backend.arithmetic import add_rows, divide_or_zero, pad_axis
-from jaxsplines._backend.tuning import Tuned
+from jaxsplines._backend.loops import scan
 from jaxsplines._data.arrays import PyTree
 from jaxsplines._solve.criteria import Evidence
 
 T = TypeVar("T")
 
 # Longer series are cut into about sqrt(n) blocks, which are filtered side by side.
-_MOST_STEPS = Tuned(cpu=2048, accelerator=32)
+_MOST_STEPS = 2048
 # A running product is scaled down beyond this, well before it could overflow float64.
 _RESCALE_ABOVE = 2.0**400
 
@@ -113,7 +113,7 @@ class Information(NamedTuple):
 
 def evidence(steps: Steps, noise: Array) -> Evidence:
     """Compute the misfit and the log determinant, in one forward pass that stores nothing."""
-    if len(steps.gap) > _MOST_STEPS():
+    if len(steps.gap) > _MOST_STEPS:
         (last, constant, log_shrink), _ = _across_blocks(_in_blocks(steps), noise)
     else:
 
@@ -154,7 +154,7 @@ def _from_one_side(steps: Steps, noise: Array) -> Information:
         return _scan(step, start, steps)[1]
 
     count = len(steps.gap)
-    if count <= _MOST_STEPS():
+    if count <= _MOST_STEPS:
         return sweep(Information(*[_zeros_per_series(steps, noise)] * 6), steps, noise)
     blocks = _in_blocks(steps)
     swept = sweep(_across_blocks(blocks, noise)[1], blocks, noise[None])
@@ -163,7 +163,7 @@ def _from_one_side(steps: Steps, noise: Array) -> Information:
 
 def _scan(step: Callable[..., tuple[T, PyTree]], start: T, items: PyTree) -> tuple[T, PyTree]:
     """Scan with checkpoints: in a gradient, repeating a step costs less than storing it."""
-    return lax.scan(jax.checkpoint(step, prevent_cse=False), start, items)
+    return scan(jax.checkpoint(step, prevent_cse=False), start, items)
 
 
 def _zeros_per_series(steps: Steps, noise: Array) -> Array:
