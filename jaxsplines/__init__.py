@@ -2,8 +2,8 @@
 
 from jaxsplines import nn
 from jaxsplines._additive.fit_additive import fit_additive
+from jaxsplines._additive.fitted_term import Term
 from jaxsplines._additive.result import AdditiveFit
-from jaxsplines._additive.term import Term
 from jaxsplines._additive.terms import Factor, Linear, Penalized
 from jaxsplines._data.report import FitWarning
 from jaxsplines._data.status import Status

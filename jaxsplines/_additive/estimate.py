@@ -16,7 +16,7 @@ from jaxsplines._data.columns import Column
 from jaxsplines._data.points import Data, Points
 from jaxsplines._data.pytrees import pytree, remembered, static
 from jaxsplines._data.status import Status, edf_unless_failed, flag, merge
-from jaxsplines._fit.task import Task
+from jaxsplines._fit.rounding import flag_rounded_x
 from jaxsplines._results.estimate import AtData, Estimate
 from jaxsplines._results.statistics import Statistics, statistics_of
 from jaxsplines._solve.criteria import Criterion
@@ -67,7 +67,7 @@ class AdditiveEstimate(Estimate):
 
     def at_data(self, purpose: str) -> AtData:
         columns, y, _, offset = self.require_data(purpose)
-        return self.beside(
+        return self.pair_with_y(
             y, rows.values(self.bases, columns, self.coefficients, self.failed), offset
         )
 
@@ -123,7 +123,7 @@ def _solve(
 ) -> tuple[Array, Array, Array, Results, Lams]:
     """The status, the edf, the count of points, the results and each term's lam."""
     inputs = Inputs(data.points, table, None if model.family.is_quadratic else data.offset)
-    lams, chosen = _settle(model, criterion, inputs, given)
+    lams, chosen, of_lams = _choose_lam(model, criterion, inputs, given)
     known = [lam for lam in lams if lam is not None]
     solution = solve(model, inputs._replace(lam=Lam.stack(known) if known else None))
     results, n_points, others = solution.results, solution.screening.n_points, solution.status
@@ -131,31 +131,31 @@ def _solve(
     if chosen is not None:
         others |= flag_interpolation(chosen, n_points, edf, model.family.known_scale)
 
-    of_bases = of_lams = jnp.int32(0)
+    of_bases = jnp.int32(0)
     for lam in known:
         of_lams |= flag(~lam.valid, Status.INVALID_SETTING)
     _, *splines = by_term(table.bases, results.coefficients)
     for j, (x, basis) in enumerate(zip(table.columns, table.bases, strict=True)):
         of_bases |= basis.breaks(x.dtype)[1]
         if not model.factors[j]:
-            task = Task(Data(x, data.y, table.counted), basis, rounded_from[j], True)
-            others |= task.coarse_x(splines[j], link=not model.family.is_quadratic)
+            term = Data(x, data.y, table.counted), basis, rounded_from[j], splines[j]
+            others |= flag_rounded_x(*term, link=not model.family.is_quadratic)
     status = merge(solution.screening.status, of_bases, of_lams, others)
     return status, edf_unless_failed(edf, status), n_points, results, lams
 
 
-def _settle(
+def _choose_lam(
     model: AdditiveModel, criterion: Criterion, inputs: Inputs, given: Lams
-) -> tuple[Lams, Lam | None]:
-    """Each term's lam; and those that had to be chosen, if any, along a last axis."""
+) -> tuple[Lams, Lam | None, Array]:
+    """Each term's lam; any that had to be chosen, along a last axis; and the search's flags."""
     penalised = [j for j, roughness in enumerate(model.roughness) if roughness is not None]
     open_terms = [j for j in penalised if given[j] is None]
     if not open_terms:
-        return given, None
+        return given, None, jnp.int32(0)
     tiling = model.tiling(inputs)
     stand_in = Lam.of(1.0).for_batch(tiling["rank"], tiling["dtype"])
     inputs = inputs._replace(lam=Lam.stack([given[j] or stand_in for j in penalised]))
     build = functools.partial(ModelSmoother, model, [penalised.index(j) for j in open_terms])
-    chosen, _ = Smoothness(None, None, criterion, shared=False).settle(build, inputs, **tiling)
+    chosen, status = Smoothness(None, None, criterion, shared=False).choose(build, inputs, **tiling)
     found = {j: chosen.of_penalty(index) for index, j in enumerate(open_terms)}
-    return tuple(found.get(j, lam) for j, lam in enumerate(given)), chosen
+    return tuple(found.get(j, lam) for j, lam in enumerate(given)), chosen, status

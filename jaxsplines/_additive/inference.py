@@ -15,7 +15,7 @@ from jax.scipy.special import betainc, gammaincc
 
 from jaxsplines._additive import rows
 from jaxsplines._additive.estimate import AdditiveEstimate
-from jaxsplines._additive.term import Term
+from jaxsplines._additive.fitted_term import Term
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._data.arrays import is_traced
 from jaxsplines._results.summary import quantiles

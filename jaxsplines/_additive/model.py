@@ -17,7 +17,7 @@ from jaxsplines._linalg import dense
 from jaxsplines._solve.dense_design import DenseDesign
 from jaxsplines._solve.dense_equations import DenseEquations, DenseInverse
 from jaxsplines._solve.model import Inputs, Model, Optimum
-from jaxsplines._solve.rank import FIRM_BRIDGE, bridge_weights
+from jaxsplines._solve.rank import firm_prior
 from jaxsplines._solve.reweighting import damped
 from jaxsplines._solve.roughness import Roughness
 from jaxsplines._solve.sums import Sums, sums_of
@@ -51,7 +51,7 @@ class Results(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class AdditiveModel(Model):
-    """It does not hold the terms' names, so that new ones never recompile."""
+    """The kinds of the terms. It omits their names, so that new names never recompile."""
 
     degrees: tuple[int, ...]
     factors: tuple[bool, ...]
@@ -101,8 +101,8 @@ class AdditiveModel(Model):
         assert isinstance(equations, DenseEquations) and isinstance(inverse, DenseInverse)
         if not self.family.is_quadratic:
             gram = damped(equations, gram)
-        bridge = bridge_weights(equations, gram, optimum.deficient, FIRM_BRIDGE)
-        matrix, _ = equations.matrix(gram, optimum.prior._replace(bridge=bridge))
+        prior = firm_prior(equations, gram, optimum.prior.strength, optimum.deficient)
+        matrix, _ = equations.matrix(gram, prior)
         held = inverse.held.T
         elimination = dense.eliminate(
             matrix, jnp.where(held, jnp.inf, dense.relative_floors(matrix))

@@ -6,8 +6,8 @@ from jax import Array
 
 from jaxsplines._additive import rows
 from jaxsplines._additive.estimate import AdditiveEstimate
+from jaxsplines._additive.fitted_term import Term
 from jaxsplines._additive.inference import Comparison, compare, term_lines
-from jaxsplines._additive.term import Term
 from jaxsplines._data.arrays import AnyArray
 from jaxsplines._data.columns import Column, Columns, column_of, value_or_column
 from jaxsplines._data.pytrees import pytree, remembered, replace, without_shared_axes
@@ -118,9 +118,8 @@ class AdditiveFit(BaseFit):
         errors = statistics.standard_errors(self.sigma, variance, added=float(kind == "prediction"))
         link = response.shifted(self._values(columns), value_or_column(table, offset))
         lower, upper = band(self.estimate, link, errors, level)
-        return response.expected(self.estimate.family, lower), response.expected(
-            self.estimate.family, upper
-        )
+        family = self.estimate.family
+        return response.expected(family, lower), response.expected(family, upper)
 
     def compare(self, smaller: "AdditiveFit") -> Comparison:
         """Test whether this unpenalised model improves on a `smaller` one nested within it.

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsplines._additive.terms import bspline_values, by_term, without_intercept
+from jaxsplines._additive.terms import bspline_values, by_term
 from jaxsplines._backend.arithmetic import einsum
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._data.arrays import with_rank
@@ -75,15 +75,19 @@ def variance(bases: Sequence[Basis], columns: Sequence[Array], spread: Array) ->
 @jax.jit
 def design(bases: Sequence[Basis], columns: Sequence[Array]) -> Array:
     """R's model matrix."""
-    pairs = zip(bases, columns, strict=True)
-    return dense.side_by_side([basis.design_at(x, 0, False, True, False) for basis, x in pairs])
+    of_term = functools.partial(
+        Basis.design_at, derivative=0, intercept=False, dense=True, scalar=False
+    )
+    return dense.side_by_side(list(map(of_term, bases, columns)))
 
 
 @jax.jit
 def own_coefficients(bases: Sequence[Basis], coefficients: Array) -> Array:
     """What multiplies the columns of `design`."""
     intercept, *parts = by_term(bases, coefficients)
-    constants, others = zip(*map(without_intercept, bases, parts), strict=True)
+    constants, others = zip(
+        *(b.split_intercept(c) for b, c in zip(bases, parts, strict=True)), strict=True
+    )
     return jnp.concatenate([intercept + sum(constants), *others], axis=-1)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsplines._bspline.evaluation import spread_columns
+from jaxsplines._bspline.evaluation import dense_rows
 from jaxsplines._data.arrays import AnyArray, ArrayInput, as_array
 from jaxsplines._data.columns import Column, Level, as_level, level_codes
 from jaxsplines._data.pytrees import pytree, static
@@ -16,7 +16,6 @@ from jaxsplines._solve.lam import Lam
 from jaxsplines._solve.roughness import PenaltyKind, Roughness
 from jaxsplines._splines.basis import Basis, require_basis
 from jaxsplines._splines.bsplines import BSplineBasis
-from jaxsplines._splines.natural import NaturalBasis, reflect
 from jaxsplines._splines.truncated_power import TruncatedPowerBasis
 
 
@@ -119,24 +118,10 @@ def basis_of(term: TermSpec, levels: tuple[Level, ...] | None) -> Basis:
 def bspline_values(basis: Basis, x: Array) -> Array:
     """`(..., m, bspline_count)`, and finite whatever x is."""
     entries = basis.bspline_entries(jnp.where(jnp.isfinite(x), x, 0), 0)
-    return spread_columns(*entries, basis.space.bspline_count)
+    return dense_rows(*entries, basis.space.bspline_count)
 
 
 def by_term(bases: Sequence[Basis], coefficients: Array) -> list[Array]:
     """Split the last axis into the intercept and each term's part."""
     ends = np.cumsum([1, *(basis.space.bspline_count for basis in bases)])
     return jnp.split(coefficients, ends[:-1], axis=-1)
-
-
-def without_intercept(basis: Basis, coefficients: Array) -> tuple[Array, Array]:
-    """A spline as a `(..., 1)` constant, and the coefficients of `basis(x, intercept=False)`."""
-    if isinstance(basis, TruncatedPowerBasis):
-        own = basis.own_coefficients(coefficients)
-        return own[..., :1], own[..., 1:]
-    constant = coefficients[..., :1]
-    rest = coefficients[..., 1:] - constant
-    if not isinstance(basis, NaturalBasis):
-        return constant, rest[..., : basis.size - 1]
-    for mirror in basis.reflections(rest.dtype, skipped=1):
-        rest = reflect(rest, mirror)
-    return constant, rest[..., 2:]

@@ -62,6 +62,11 @@ def pad_axis(array: Array, before: int, after: int, axis: int = 0) -> Array:
     return lax.pad(array, jnp.zeros((), array.dtype), widths)
 
 
+def ends_of(array: Array) -> Array:
+    """Take the first and the last entry along the last axis, which has at least two."""
+    return array[..., :: array.shape[-1] - 1]
+
+
 def lookup(table: Array, index: Array) -> Array:
     """Gather `table[..., index]` series by series, for indices that are known to be in range."""
     return _take(table, index, axis=-1)
@@ -78,7 +83,7 @@ def lookup_each(tables: Sequence[Array], index: Array) -> list[Array]:
     return list(jnp.unstack(_take(rows, index[..., None], axis=-2), axis=-1))
 
 
-def lookup_rows(table: Array, index: Array) -> Array:
+def lookup_rows(table: Array, index: ArrayLike) -> Array:
     """Gather `table[index]`, for indices that are known to be in range."""
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 

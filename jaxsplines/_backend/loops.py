@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._backend.arithmetic import pad_axis
 from jaxsplines._backend.tuning import Tuned, on_cpu
 
 T = TypeVar("T")
@@ -61,7 +60,8 @@ def recurrence(
         return [row, *latest[:-1]], jnp.stack(row)
 
     if not on_cpu():
-        return scan(in_registers, [[zero] * columns] * depth, inputs, reverse=reverse)[1]
+        start: list[Row] = [[zero] * columns] * depth
+        return scan(in_registers, start, inputs, reverse=reverse)[1]
 
     # A CPU makes a pass for each array that a step writes, so there the results are the state.
     def in_place(results: Array, item: tuple[Array, Sequence[Array]]) -> tuple[Array, None]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._backend.arithmetic import lookup
+from jaxsplines._backend.arithmetic import lookup, pad_axis
 
 
 def is_ascending(values: Array) -> Array:
@@ -49,6 +49,17 @@ def sorting_order(values: Array) -> Array:
         return lax.cond(is_ascending(lookup(values, order)), lambda: order, by_value_and_index)
 
     return lax.cond(is_ascending(values), lambda: index, by_packed_keys)
+
+
+def first_of_each(values: Array, is_new: Array, fill: float) -> Array:
+    """Keep the first of each run of ascending `(series, n)` values, and pad with a larger `fill`.
+
+    Args:
+        is_new: `(series, n - 1)`: whether a run starts at each place after the first.
+    """
+    slot = jnp.cumsum(pad_axis(is_new, 1, 0, axis=1), axis=1, dtype=jnp.int32)
+    rows = jnp.arange(len(values), dtype=jnp.int32)[:, None]
+    return jnp.full_like(values, fill).at[rows, slot].min(values, mode="promise_in_bounds")
 
 
 def _as_integers(values: Array) -> Array:

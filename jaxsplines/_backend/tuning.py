@@ -19,7 +19,7 @@ _ON_CPU = jax.make_user_context(default_value=None)
 
 
 def on_cpu() -> bool:
-    """Whether what is being traced is for a CPU. Until that is known, the default device decides."""
+    """Whether this trace is for a CPU. Until that is known, the default device decides."""
     return jax.default_backend() == "cpu" if _ON_CPU.value is None else _ON_CPU.value
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._backend.arithmetic import add_rows, divide_or_zero, einsum, lookup_each
+from jaxsplines._backend.arithmetic import add_rows, divide_or_zero, einsum, ends_of, lookup_each
 from jaxsplines._backend.fusion import materialise
 from jaxsplines._backend.tuning import for_each_device
 from jaxsplines._bspline.recursion import (
@@ -91,8 +91,7 @@ def extrapolated_values(
 
 def domain_of(knot_vector: Array, degree: int) -> Array:
     """Return the ends of the domain, `(..., 2)`."""
-    breaks = domain_breaks(knot_vector, degree)
-    return breaks[..., :: breaks.shape[-1] - 1]
+    return ends_of(domain_breaks(knot_vector, degree))
 
 
 def without_nan(knot_vector: Array, coefficients: Array) -> tuple[Array, Array, Array]:
@@ -106,7 +105,7 @@ def without_nan(knot_vector: Array, coefficients: Array) -> tuple[Array, Array, 
     return jnp.where(no_knots, stand_in, knot_vector), jnp.where(missing, 0, coefficients), missing
 
 
-def spread_columns(columns: Array, values: Array, size: int) -> Array:
+def dense_rows(columns: Array, values: Array, size: int) -> Array:
     """Build dense `(..., m, size)` rows from `(k, ..., m)` entries. Repeated columns add up."""
     index = lax.broadcasted_iota(columns.dtype, (*[1] * (columns.ndim - 1), size), columns.ndim - 1)
     rows = jnp.zeros((*values.shape[1:], size), values.dtype)
@@ -163,7 +162,7 @@ def _by_matrix_product(
     knot_vector: Array, coefficients: Array, degree: int, x: Array, derivative: int
 ) -> Array:
     columns, values = local_values(knot_vector.ravel(), degree, x.ravel(), derivative)
-    design = spread_columns(columns, values, coefficients.shape[-1])
+    design = dense_rows(columns, values, coefficients.shape[-1])
     # Taking off one coefficient keeps a large constant out of the rounding.
     level = lax.stop_gradient(coefficients[..., coefficients.shape[-1] // 2, None])
     product = einsum("...p,mp->...m", coefficients - level, design)

@@ -12,23 +12,24 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import lookup
-from jaxsplines._backend.sorting import sort_rows
+from jaxsplines._backend.sorting import first_of_each, sort_rows
 from jaxsplines._data.arrays import AnyArray
 from jaxsplines._data.status import Status, flag
 
 KnotPlacement: TypeAlias = Literal["quantile", "uniform"]
 
 
-def _usable(x: Array, weights: Array) -> Array:
+def usable(x: Array, weights: Array) -> Array:
+    """Mark the x that have a say in the knots and the domain, whatever their y is."""
     return jnp.isfinite(x) & (weights > 0)
 
 
 @jax.jit
 def data_range(x: Array, weights: Array) -> Array:
     """Find the least and greatest usable x, `(series, 2)`, or NaN where there is none."""
-    usable = _usable(x, weights)
-    lowest = jnp.where(usable, x, jnp.inf).min(axis=1)
-    highest = jnp.where(usable, x, -jnp.inf).max(axis=1)
+    counted = usable(x, weights)
+    lowest = jnp.where(counted, x, jnp.inf).min(axis=1)
+    highest = jnp.where(counted, x, -jnp.inf).max(axis=1)
     ends = jnp.stack([lowest, highest], axis=1)
     return jnp.where(jnp.isfinite(ends), ends, jnp.nan)
 
@@ -53,8 +54,8 @@ def quantile_knots(
     Where ties would repeat a knot or put one on an end, the quantiles are those of the
     distinct values; with fewer than two of these, the knots are uniform.
     """
-    usable = _usable(x, weights) & (x >= domain[:, :1]) & (x <= domain[:, 1:])
-    ordered = sort_rows(jnp.where(usable, x, jnp.inf))
+    counted = usable(x, weights) & (x >= domain[:, :1]) & (x <= domain[:, 1:])
+    ordered = sort_rows(jnp.where(counted, x, jnp.inf))
     steps = _steps(count, slots)[None]
     knots = _quantiles(ordered, steps, count + 1)
     valid = jnp.isfinite(domain).all(axis=1, keepdims=True)
@@ -67,11 +68,7 @@ def quantile_knots(
         return before & after & rising.all(axis=1, keepdims=True)
 
     def from_distinct_values() -> Array:
-        repeated = jnp.pad(ordered[:, 1:] == ordered[:, :-1], ((0, 0), (1, 0)))
-        slot = jnp.cumsum(~repeated, axis=1, dtype=jnp.int32) - 1
-        rows = jnp.arange(len(ordered), dtype=jnp.int32)[:, None]
-        distinct = jnp.full_like(ordered, jnp.inf)
-        distinct = distinct.at[rows, slot].min(ordered, mode="promise_in_bounds")
+        distinct = first_of_each(ordered, ordered[:, 1:] > ordered[:, :-1], jnp.inf)
         spread = _quantiles(distinct, steps, count + 1)
         spread = jnp.where(are_distinct(spread), spread, uniform_knots(count, domain, slots))
         return jnp.where(are_distinct(knots), knots, spread)

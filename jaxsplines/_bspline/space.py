@@ -6,7 +6,7 @@ periodic one is numbered from both ends alternately, which turns a cycle into a 
 """
 
 import dataclasses
-from typing import Literal
+from typing import Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,8 @@ from jax import Array, lax
 from jaxsplines._backend.arithmetic import divide_or_zero, pad_axis
 from jaxsplines._bspline.recursion import bezier_extraction, sliding_windows
 from jaxsplines._linalg.banded import band_width
+
+Index = TypeVar("Index", np.ndarray, Array)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,8 +52,7 @@ class Space:
         if self.ends == "natural":
             return np.clip(index - 1, 0, self.size - 1)
         if self.ends == "periodic":
-            index %= self.size
-            return np.minimum(2 * index, 2 * (self.size - index) - 1)
+            return alternating(index, self.size)
         return index
 
     @property
@@ -161,6 +162,12 @@ class Space:
         """Split `(series, bspline_count)` coefficients into their mean and centred unknowns."""
         level = lax.stop_gradient(coefficients.mean(axis=1))
         return level, self.unknowns(coefficients.T - level[None])
+
+
+def alternating(index: Index, length: Index | int) -> Index:
+    """Number a cycle from both ends in turn, which keeps neighbours within two of each other."""
+    index = index % length
+    return 2 * index + (2 * index >= length) * (2 * length - 4 * index - 1)
 
 
 def _natural_ends(window: Array) -> tuple[Array, Array, Array]:

@@ -111,7 +111,7 @@ def fit_in_basis(
     if smoothing is not None:
         roughness, smoothness = smoothing
         # lam is chosen without the constraint, under which the criteria are not smooth.
-        lam, lam_status = _settle(SplineModel(family, task.space, roughness), task, smoothness)
+        lam, lam_status = _choose_lam(SplineModel(family, task.space, roughness), task, smoothness)
         chosen = smoothness.for_each_series
     model = SplineModel(family, task.space, roughness, constraint)
     flags = _Flags(knot_counts is not None, given_knots, chosen)
@@ -135,10 +135,10 @@ def _inputs(model: SplineModel, data: Data, basis: Basis, lam: Lam | None) -> In
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _settle(model: SplineModel, task: Task, smoothness: Smoothness) -> tuple[Lam, Array]:
+def _choose_lam(model: SplineModel, task: Task, smoothness: Smoothness) -> tuple[Lam, Array]:
     inputs = _inputs(model, task.data, task.basis, None)
     build = functools.partial(ModelSmoother, model, [0])
-    lam, status = smoothness.settle(build, inputs, **model.tiling(inputs))
+    lam, status = smoothness.choose(build, inputs, **model.tiling(inputs))
     return lam.of_penalty(0), status
 
 

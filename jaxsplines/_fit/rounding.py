@@ -5,12 +5,14 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._backend.arithmetic import divide_or_zero, lookup
+from jaxsplines._backend.arithmetic import divide_or_zero, ends_of, lookup
+from jaxsplines._backend.series_map import map_series
 from jaxsplines._bspline.placement import data_range
 from jaxsplines._bspline.space import Space
 from jaxsplines._data.accuracy import promised_accuracy
-from jaxsplines._data.points import Points
+from jaxsplines._data.points import Data, Points
 from jaxsplines._data.status import Status, flag
+from jaxsplines._splines.basis import Basis
 
 _ACCURACY = promised_accuracy(jnp.float32)
 # How much a curve may change, in standard deviations of y.
@@ -18,6 +20,23 @@ _CHANGE_OVER_RANGE, _CHANGE_BETWEEN_COEFFICIENTS = 10.0, 4.0
 _SPREAD_OF_A_LINK = 0.25
 # Knots are rounded too, though seldom all the way and against x.
 _WITH_KNOTS = 1.5
+
+
+def flag_rounded_x(
+    data: Data, basis: Basis, origin: Array, coefficients: Array | None, *, link: bool
+) -> Array:
+    """Flag the series of a batch whose x is too coarse, for its range or for any fitted spline."""
+    if data.x.dtype != jnp.float32:
+        return jnp.int32(0)
+
+    def kernel(points: Points, origin: Array, breaks: Array, spline: Array | None) -> Array:
+        status = flag_coarse_x(points.x, points.weights, origin, ends_of(breaks))
+        if spline is None or basis.degree == 0:
+            return status
+        return status | _flag_steep_curve(basis.space, points, origin, breaks, spline, link=link)
+
+    arrays = lax.stop_gradient((data.points, origin, basis.breaks(jnp.float32)[0], coefficients))
+    return map_series(kernel, *arrays, rank=data.rank, dtype=jnp.float32)
 
 
 def flag_coarse_x(x: Array, weights: Array, origin: Array, domain: Array) -> Array:
@@ -42,7 +61,7 @@ def flag_crowded_x(x: Array) -> Array:
     return _flag_if(suspect, lambda: _is_rounded(x, _rounding(x, jnp.zeros(1))).any(axis=1))
 
 
-def flag_steep_curve(
+def _flag_steep_curve(
     space: Space, points: Points, origin: Array, breaks: Array, coefficients: Array, *, link: bool
 ) -> Array:
     """Flag a spline whose crowded knots let it change visibly within the rounding of x.

@@ -1,12 +1,11 @@
-"""What every univariate fitter does before its solve, and after it."""
+"""What the fitters do before their solve, and after it."""
 
 import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxsplines._backend.series_map import map_series
 from jaxsplines._bspline.space import Space
 from jaxsplines._data.arrays import (
     AnyArray,
@@ -16,11 +15,11 @@ from jaxsplines._data.arrays import (
     to_device,
     with_rank,
 )
-from jaxsplines._data.points import Data, Points, Screening
+from jaxsplines._data.points import Data, Screening
 from jaxsplines._data.pytrees import pytree, static
 from jaxsplines._data.samples import as_samples
 from jaxsplines._data.status import edf_unless_failed, merge
-from jaxsplines._fit.rounding import flag_coarse_x, flag_steep_curve
+from jaxsplines._fit.rounding import flag_rounded_x
 from jaxsplines._splines.basis import Basis, require_basis
 
 
@@ -52,21 +51,6 @@ class Task:
         """The basis' breaks and flags."""
         return self.basis.breaks(self.data.y.dtype)
 
-    def coarse_x(self, coefficients: Array | None = None, link: bool = False) -> Array:
-        """Flag the series whose x is too coarse in float32, for its range or for its spline."""
-        points, space = self.data.points, self.space
-        if points.x.dtype != jnp.float32:
-            return jnp.int32(0)
-
-        def kernel(points: Points, origin: Array, breaks: Array, spline: Array | None) -> Array:
-            status = flag_coarse_x(points.x, points.weights, origin, breaks[:, :: space.spans])
-            if spline is None or space.degree == 0:
-                return status
-            return status | flag_steep_curve(space, points, origin, breaks, spline, link=link)
-
-        arrays = lax.stop_gradient((points, self.rounded_from, self.breaks()[0], coefficients))
-        return map_series(kernel, *arrays, rank=self.data.rank, dtype=jnp.float32)
-
     def outcome(
         self,
         screening: Screening,
@@ -83,7 +67,13 @@ class Task:
             link: Whether the coefficients are on a family's link scale.
             given_knots: False if the knots were made to suit x as it was rounded.
         """
-        coarse = self.coarse_x(coefficients if given_knots else None, link)
+        coarse = flag_rounded_x(
+            self.data,
+            self.basis,
+            self.rounded_from,
+            coefficients if given_knots else None,
+            link=link,
+        )
         status = merge(screening.status, self.breaks()[1], others, coarse)
         return Outcome(status, edf_unless_failed(edf, status), screening.n_points, coefficients)
 

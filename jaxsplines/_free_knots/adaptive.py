@@ -1,13 +1,11 @@
 """Choose the number of knots together with their positions."""
 
-import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxsplines._backend.series_map import map_series
 from jaxsplines._bspline.space import Space
 from jaxsplines._data.arrays import (
     ArrayInput,
@@ -17,20 +15,18 @@ from jaxsplines._data.arrays import (
     whole_number,
     with_rank,
 )
-from jaxsplines._data.points import Points
 from jaxsplines._data.report import report
 from jaxsplines._data.samples import as_samples
 from jaxsplines._data.status import Status, flag
 from jaxsplines._fit.task import Task, prepare
-from jaxsplines._free_knots.changes import standardise
-from jaxsplines._free_knots.descent import NEGLIGIBLE_RSS, Placement
+from jaxsplines._free_knots.descent import NEGLIGIBLE_RSS, ScoredKnots
 from jaxsplines._free_knots.estimate import Found, fit_found
 from jaxsplines._free_knots.free_knots import GAUSS_NEWTON_STEPS
-from jaxsplines._free_knots.objective import TileObjective, footprint
+from jaxsplines._free_knots.objective import TileObjective, map_objective
 from jaxsplines._free_knots.search import (
     DEFAULT_ROUNDS,
     SURPLUS,
-    Origin,
+    Start,
     relocations,
     search,
     walk,
@@ -94,40 +90,34 @@ def fit_adaptive(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _find(rounds: int, task: Task, bound: Array | None) -> Found:
-    space, data, most = task.space, task.data, task.basis.n_knots
-    dtype = data.y.dtype
-    moves = [*walk(Origin.LATEST, most + SURPLUS, 0), *relocations(rounds)]
+    space, most = task.space, task.basis.n_knots
+    moves = [*walk(Start.LATEST, most + SURPLUS, 0), *relocations(rounds)]
 
-    def kernel(points: Points, domain: Array, bound: Array | None) -> Found:
-        series = max(points.series, len(domain), 1 if bound is None else len(bound))
-        domain = jnp.broadcast_to(domain, (series, 2))
-        objective = TileObjective(space, float(jnp.finfo(dtype).eps), *standardise(points, domain))
+    def kernel(objective: TileObjective, breaks: Array, bound: Array | None) -> Found:
         if bound is None:
-            choose = functools.partial(_by_bic, space, points.present.sum(axis=1, keepdims=True))
+            n_points = (objective.data.points.weights > 0).sum(axis=1, keepdims=True)
+            choose = functools.partial(_by_bic, space, n_points)
         else:
             squares = objective.norm[:, None] ** 2
             target = jnp.where(squares > 0, bound / squares + NEGLIGIBLE_RSS, jnp.inf)
             choose = functools.partial(_by_bound, space, target)
-        end = search(objective, jnp.ones((series, most)), moves, choose, GAUSS_NEWTON_STEPS)
+        end = search(objective, jnp.ones((len(breaks), most)), moves, choose, GAUSS_NEWTON_STEPS)
         status = end.status
         if bound is not None:
             status |= flag(end.best.rss > target[:, 0], Status.NOT_CONVERGED)
             status = jnp.where(bound[:, 0] >= 0, status, jnp.int32(Status.INVALID_SETTING))
         return Found(end.best.knots, status)
 
-    domain = task.breaks()[0][..., :: space.spans]
-    arrays = lax.stop_gradient((data.points, domain, bound))
-    size = footprint(dataclasses.replace(space, spans=space.spans + SURPLUS), data.points)
-    return map_series(kernel, *arrays, rank=data.rank, dtype=dtype, footprint=size)
+    return map_objective(kernel, task, bound, surplus=SURPLUS)
 
 
-def _eligible_rss(space: Space, records: Placement) -> Array:
+def _eligible_rss(space: Space, records: ScoredKnots) -> Array:
     """The RSS of each count up to the most allowed, with the handicap of unstable curves."""
     rss = jnp.maximum(records.rss, NEGLIGIBLE_RSS)
     return jnp.where(records.unstable > 0, _UNSTABLE_HANDICAP * rss, rss)[:, : space.spans]
 
 
-def _by_bic(space: Space, n_points: Array, records: Placement) -> Array:
+def _by_bic(space: Space, n_points: Array, records: ScoredKnots) -> Array:
     rss = jnp.maximum(_eligible_rss(space, records), _PERFECT_RSS)
     parameters = space.degree + 1 + 2 * jnp.arange(space.spans)[None]
     freedom = n_points - parameters - 1
@@ -136,5 +126,5 @@ def _by_bic(space: Space, n_points: Array, records: Placement) -> Array:
     return jnp.maximum(bic, bic.min(axis=1, keepdims=True) + _BIC_TIE).argmin(axis=1)
 
 
-def _by_bound(space: Space, target: Array, records: Placement) -> Array:
+def _by_bound(space: Space, target: Array, records: ScoredKnots) -> Array:
     return jnp.maximum(_eligible_rss(space, records), target).argmin(axis=1)

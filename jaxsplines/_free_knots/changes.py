@@ -33,15 +33,17 @@ from jaxsplines._bspline.space import Space
 from jaxsplines._data.arrays import AnyArray
 from jaxsplines._data.points import Points, screen
 from jaxsplines._linalg import banded
+from jaxsplines._solve.banded_equations import BandedEquations
 from jaxsplines._solve.design import SpanDesign, mix, times
+from jaxsplines._solve.equations import Prior
+from jaxsplines._solve.rank import SINGULAR_CONDITION
+from jaxsplines._solve.reweighting import damped
 from jaxsplines._solve.variance import coefficient_covariance, root_of
 
 # How far the curve may leave the range of y between the points, as a share of that range.
 _MOST_OVERSHOOT = 0.5
-# Beyond this condition number, the points are taken to leave the fit undetermined.
-_MOST_CONDITION = 1e10
-# This share of the diagonal keeps the factorisation finite when a span holds too few points.
-_RIDGE = 1e-14
+# A search stays well short of singular, since it would drive a fit up to any limit.
+_MOST_CONDITION = SINGULAR_CONDITION / 1000
 # A new function that the spline explains up to this share of its square is lost in rounding.
 _LEAST_UNEXPLAINED = 1e-10
 # Each span is cut here for trial knots. They crowd towards the ends, to find multiple knots.
@@ -75,7 +77,6 @@ def standardise(points: Points, domain: Array) -> tuple[Standardised, Array]:
     x, y, weights = points.made_safe(screening.level, screening.failed, domain)
     x = (x - domain[:, :1]) / (domain[:, 1:] - domain[:, :1])
     weights = divide_or_zero(weights, screening.total_weight[:, None])
-    weights = jnp.where(screening.failed[:, None], 0, weights)
 
     def range_of(values: Array) -> Array:
         ends = [jnp.where(weights > 0, sign * values, jnp.inf).min(axis=1) for sign in (1, -1)]
@@ -161,8 +162,7 @@ def _insertion_gains(fit: "_LocalFit") -> Array:
     own, columns = np.arange(count), space.columns[:count].T
     slots = np.arange(space.degree + 1)[:, None] * space.spans + own
     overlap = jnp.moveaxis(table[slots, :, own] - solved[columns, :, own], 2, 0)
-    row, column = columns[:, None], columns[None]
-    inverse = banded.inverse_band(fit.factor)[np.minimum(row, column), np.abs(row - column)]
+    inverse = banded.blocks_of(banded.inverse_band(fit.factor), columns.T)
 
     unexplained = (
         head_square
@@ -189,15 +189,13 @@ class _LocalFit:
         x, y, weights = data.points
         design = SpanDesign(space, self.breaks, x)
         self.extraction = design.extraction
-        products, right_side = design.moments(weights, weights * y)
-        self.blocks = mix(self.extraction, mix(self.extraction, products).swapaxes(0, 1))
-        right_side = times(self.extraction, right_side)
-
-        gram = banded.add_up_band(self.blocks, space.columns, space.size, space.width)
-        ridge = _RIDGE * gram[:, :1] + space.idle(self.breaks)[:, None]
-        self.factor = banded.factorise(banded.add(gram, ridge))
-        total = banded.add_up_vector(right_side, space.columns, space.size)
-        self.unknowns = banded.solve(self.factor, total)
+        products, loads = design.moments(weights, weights * y)
+        self.blocks, right_side = design.blocks(products), times(self.extraction, loads)
+        equations = BandedEquations(space, self.breaks, None)
+        gram = damped(equations, design.gram(products))
+        self.factor = equations.invert(gram, Prior(jnp.zeros((0, 1)))).factor
+        self.unknowns = banded.solve(self.factor, design.gathered(loads))
+        self.polynomials = design.polynomials(self.unknowns)
         self.local = design.local(self.unknowns)
         self.scores = right_side - times(self.blocks, self.local)
         # This form is right for any coefficients, so errors in them count only squared.
@@ -282,7 +280,7 @@ class _LocalFit:
         degree = self.space.degree
         (first, last), (low, high) = self.data.x_range.T, self.data.y_range.T
         u = np.linspace(0, 1, 2 * degree)[:, None, None]
-        terms = mix(self.extraction.swapaxes(0, 1), self.local[:, None])
+        terms = self.polynomials[:, None]
         curve = sum(term * u**j * (1 - u) ** (degree - j) for j, term in enumerate(terms))
         left, right = self.breaks.T[None, :-1], self.breaks.T[None, 1:]
         x = left + u * (right - left)

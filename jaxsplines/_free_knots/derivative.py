@@ -1,4 +1,8 @@
-"""The derivative of optimal knots, which keeps the gradient of their loss at zero."""
+"""Differentiate optimal knots implicitly.
+
+The gradient g of the RSS in the knots stays at zero. So a change in the data that would move it by
+`dg` moves the knots by `-H^-1 dg`, where H is the Hessian of the RSS in the knots.
+"""
 
 import functools
 
@@ -10,8 +14,8 @@ from jaxsplines._backend.series_map import map_series
 from jaxsplines._bspline.space import Space
 from jaxsplines._data.arrays import PyTree
 from jaxsplines._data.points import Points
-from jaxsplines._free_knots.errors import knot_groups, on_points
 from jaxsplines._free_knots.knot_loss import least_rss
+from jaxsplines._free_knots.uncertainty import knot_groups, on_points
 from jaxsplines._linalg.dense import solve_definite
 
 

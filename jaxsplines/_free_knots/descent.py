@@ -30,7 +30,7 @@ _PATIENCE = 10
 _PROBE_STEPS, _PROBE_RADIUS = 4, 0.05
 
 
-class Placement(NamedTuple):
+class ScoredKnots(NamedTuple):
     """The knots of each row, and how good they are."""
 
     knots: Array
@@ -39,7 +39,7 @@ class Placement(NamedTuple):
     unstable: Array
 
     @classmethod
-    def untried(cls, knots: Array) -> "Placement":
+    def untried(cls, knots: Array) -> "ScoredKnots":
         zeros = jnp.zeros_like(knots[..., 0])
         return cls(knots, zeros + jnp.inf, zeros + 1)
 
@@ -47,7 +47,7 @@ class Placement(NamedTuple):
     def loss(self) -> Array:
         return _loss(self.rss, self.unstable)
 
-    def or_better(self, other: "Placement", margin: Array | float) -> "Placement":
+    def or_better(self, other: "ScoredKnots", margin: Array | float) -> "ScoredKnots":
         """Choose `other` in the rows where its loss is lower by more than `margin`."""
         return where_rows(other.loss < self.loss - margin, other, self)
 
@@ -79,7 +79,7 @@ class DescentState(NamedTuple):
     knots: Array
     """The knots to try next."""
     first_rss: Array
-    best: Placement
+    best: ScoredKnots
     state: optax.OptState
 
 
@@ -96,14 +96,14 @@ class Descent:
         self.objective, self.optimizer = objective, optax.with_extra_args_support(optimizer)
         self.live, self.spacing = knots < 1, _spacing(knots)
         state = jax.vmap(self.optimizer.init)(knots / self.spacing)
-        untried = Placement.untried(knots)
+        untried = ScoredKnots.untried(knots)
         self.start = DescentState(knots, untried.rss, untried, state)
 
     def step(self, progress: DescentState) -> DescentState:
         """Try the next knots, and ask the optimiser for those after them."""
         knots, first_rss, best, state = progress
         rss, gradient, curvature, unstable = self.objective.slope(knots)
-        trial = Placement(knots, rss, unstable)
+        trial = ScoredKnots(knots, rss, unstable)
         first_rss = jnp.where(jnp.isinf(first_rss), rss, first_rss)
         unit = jnp.abs(first_rss) + NEGLIGIBLE_RSS
         # A knot that pushes against an end of the domain stays there.
@@ -142,9 +142,9 @@ class Descent:
 class DescentResult(NamedTuple):
     """The best knots that a descent found, and the path that led to them."""
 
-    best: Placement
+    best: ScoredKnots
     converged: Array
-    path: Placement
+    path: ScoredKnots
     """The start, and the best so far after each step, along the first axis."""
 
     @property
@@ -154,8 +154,8 @@ class DescentResult(NamedTuple):
 
     @classmethod
     def untried(cls, knots: Array, steps: int) -> "DescentResult":
-        path = Placement.untried(jnp.broadcast_to(knots, (steps + 1, *knots.shape)))
-        return cls(Placement.untried(knots), jnp.zeros_like(knots[:, 0], bool), path)
+        path = ScoredKnots.untried(jnp.broadcast_to(knots, (steps + 1, *knots.shape)))
+        return cls(ScoredKnots.untried(knots), jnp.zeros_like(knots[:, 0], bool), path)
 
 
 def settle(

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._backend.arithmetic import divide_or_zero, einsum, safe_sqrt
+from jaxsplines._backend.arithmetic import divide_or_zero, einsum, ends_of, safe_sqrt
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._data.arrays import AnyArray, PyTree, with_rank
 from jaxsplines._data.pytrees import assemble, pytree, replace, without_shared_axes
@@ -20,7 +20,7 @@ from jaxsplines._data.status import Status, flag, has, merge
 from jaxsplines._fit.basis_estimate import BasisEstimate, fit_in_basis
 from jaxsplines._fit.task import Task
 from jaxsplines._free_knots.derivative import at_optimum
-from jaxsplines._free_knots.errors import (
+from jaxsplines._free_knots.uncertainty import (
     knot_groups,
     longest_moves,
     refit_after,
@@ -50,7 +50,7 @@ class Found(NamedTuple):
 
 
 class KnotPosterior(NamedTuple):
-    """That for fixed knots, plus independent modes in which the knots move and the fit follows."""
+    """The posterior at fixed knots, plus modes in which the knots move and the fit follows."""
 
     root: Array
     """As in a `BandPosterior`."""
@@ -129,7 +129,7 @@ def fit_found(
 def _in_domain(task: Task, found: Found) -> tuple[Array, Array, KnotHistory | None]:
     """The knots as offsets, with their derivatives; their number; and the history as offsets."""
     breaks, status = task.breaks()
-    domain = jnp.concatenate([breaks[..., :1], breaks[..., -1:]], axis=-1)
+    domain = ends_of(breaks)
     ends = lax.stop_gradient(domain)
 
     def offsets(unit: Array, lower: Array, upper: Array) -> Array:

@@ -1,6 +1,5 @@
 """Least squares over the knots as well as the coefficients."""
 
-import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxsplines._backend.series_map import map_series
+from jaxsplines._backend.arithmetic import ends_of, where_rows
 from jaxsplines._data.arrays import (
     ArrayInput,
     array_module,
@@ -18,21 +17,19 @@ from jaxsplines._data.arrays import (
     whole_number,
     with_rank,
 )
-from jaxsplines._data.points import Points
 from jaxsplines._data.pytrees import replace
 from jaxsplines._data.report import report
 from jaxsplines._data.samples import as_samples
 from jaxsplines._data.status import Status, flag
 from jaxsplines._fit.basis_estimate import fit_in_basis
 from jaxsplines._fit.task import Task, prepare
-from jaxsplines._free_knots.changes import standardise
-from jaxsplines._free_knots.descent import NEGLIGIBLE_RSS, in_order, settle, where_rows
+from jaxsplines._free_knots.descent import NEGLIGIBLE_RSS, in_order, settle
 from jaxsplines._free_knots.estimate import Found, KnotHistory, fit_found
-from jaxsplines._free_knots.objective import BatchObjective, Objective, TileObjective, footprint
+from jaxsplines._free_knots.objective import BatchObjective, Objective, map_objective
 from jaxsplines._free_knots.search import (
     DEFAULT_ROUNDS,
     SURPLUS,
-    Origin,
+    Start,
     relocations,
     search,
     walk,
@@ -89,7 +86,7 @@ def fit_free_knots(
         history: Whether to record `fit.history.rss` and `fit.history.knots`.
 
     Example:
-        >>> import jaxsplines as js
+        >>> import jaxsplines as js, numpy as np
         >>> x = np.linspace(0, 10, 41)
         >>> fit = js.fit_free_knots(x, np.abs(x - 3.1), js.BSplineBasis(1, degree=1))
         >>> fit.knots.round(3).tolist()
@@ -140,22 +137,15 @@ def _placed_on_all(x: ArrayInput, y: ArrayInput, weights: ArrayInput | None, bas
 
 @functools.partial(jax.jit, static_argnums=0)
 def _find(settings: _Settings, task: Task) -> Found:
-    space, data, dtype = task.space, task.data, task.data.y.dtype
-    points, breaks = lax.stop_gradient((data.points, task.breaks()[0]))
-    optimise, resolution = functools.partial(_optimise, settings), float(jnp.finfo(dtype).eps)
-    ends = slice(None, None, space.spans)
-    if settings.shared:
-        objective = BatchObjective.of(space, points, breaks[..., ends])
-        found = optimise(objective, breaks.reshape(1, -1), (objective.norm**2).sum()[None])
-        return jax.tree.map(lambda a: a.reshape((1,) * data.rank + a.shape[1:]), found)
+    def optimise(objective: Objective, breaks: Array) -> Found:
+        return _optimise(settings, objective, breaks, objective.norm**2)
 
-    def kernel(points: Points, breaks: Array) -> Found:
-        breaks = jnp.broadcast_to(breaks, (max(points.series, len(breaks)), breaks.shape[1]))
-        objective = TileObjective(space, resolution, *standardise(points, breaks[:, ends]))
-        return optimise(objective, breaks, objective.norm**2)
-
-    size = footprint(dataclasses.replace(space, spans=space.spans + SURPLUS), points)
-    return map_series(kernel, points, breaks, rank=data.rank, dtype=dtype, footprint=size)
+    if not settings.shared:
+        return map_objective(optimise, task, surplus=SURPLUS)
+    points, breaks = lax.stop_gradient((task.data.points, task.breaks()[0]))
+    objective = BatchObjective.of(task.space, points, ends_of(breaks))
+    found = _optimise(settings, objective, breaks.reshape(1, -1), (objective.norm**2).sum()[None])
+    return jax.tree.map(lambda a: a.reshape((1,) * task.data.rank + a.shape[1:]), found)
 
 
 def _optimise(settings: _Settings, objective: Objective, breaks: Array, squares: Array) -> Found:
@@ -163,7 +153,7 @@ def _optimise(settings: _Settings, objective: Objective, breaks: Array, squares:
     optimizer, steps = settings.optimizer, settings.steps
     knots = (breaks[:, 1:-1] - breaks[:, :1]) / (breaks[:, -1:] - breaks[:, :1])
     knots, count = in_order(knots, jnp.ones_like(knots, bool)), knots.shape[1]
-    moves = [*walk(Origin.NONE, count + SURPLUS, count), *relocations(settings.rounds)]
+    moves = [*walk(Start.NONE, count + SURPLUS, count), *relocations(settings.rounds)]
     run_search = functools.partial(search, objective, knots, moves, lambda _: count)
     descend = functools.partial(settle, objective, steps=steps, optimizer=optimizer)
     if not settings.search:

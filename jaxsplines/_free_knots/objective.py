@@ -12,13 +12,14 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxsplines._backend.arithmetic import divide_or_zero
+from jaxsplines._backend.arithmetic import divide_or_zero, ends_of
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._bspline.space import Space
 from jaxsplines._data.arrays import with_rank
 from jaxsplines._data.points import Points
+from jaxsplines._fit.task import Task
 from jaxsplines._free_knots import changes as knot_changes
 from jaxsplines._free_knots.changes import QuadraticModel, Standardised, standardise
 
@@ -100,11 +101,31 @@ class BatchObjective(Objective):
             *(array.reshape((1,) * rank) for array in rest),
             rank=rank,
             dtype=knots.dtype,
-            footprint=footprint(space, self.data.points),
+            footprint=_footprint(space, self.data.points),
         )
         return jax.tree.map(total, each)
 
 
-def footprint(space: Space, points: Points) -> int:
+def map_objective(kernel: Callable[..., T], task: Task, *others: Array | None, surplus: int) -> T:
+    """Map `kernel(objective, breaks, *others)` over a task's series, with no gradient.
+
+    The kernel may try `surplus` more knots than the task's basis has.
+    """
+    space, dtype = task.space, task.data.y.dtype
+
+    def with_objective(points: Points, breaks: Array, *others: Array | None) -> T:
+        series = max(len(leaf) for leaf in jax.tree.leaves((points, breaks, others)))
+        breaks = jnp.broadcast_to(breaks, (series, breaks.shape[1]))
+        data, norm = standardise(points, ends_of(breaks))
+        return kernel(
+            TileObjective(space, float(jnp.finfo(dtype).eps), data, norm), breaks, *others
+        )
+
+    arrays = lax.stop_gradient((task.data.points, task.breaks()[0], *others))
+    size = _footprint(dataclasses.replace(space, spans=space.spans + surplus), task.data.points)
+    return map_series(with_objective, *arrays, rank=task.data.rank, dtype=dtype, footprint=size)
+
+
+def _footprint(space: Space, points: Points) -> int:
     """Estimate the scratch elements of one series, from which `map_series` sizes its tiles."""
     return 2 * max(points.x.shape[-1], (space.degree + 1) * space.spans**2)

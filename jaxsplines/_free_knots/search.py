@@ -17,15 +17,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsplines._backend.arithmetic import lookup, pad_axis
+from jaxsplines._backend.arithmetic import lookup, pad_axis, where_rows
 from jaxsplines._free_knots.changes import trial_knots
 from jaxsplines._free_knots.descent import (
     NEGLIGIBLE_RSS,
     DescentResult,
-    Placement,
+    ScoredKnots,
     in_order,
     settle,
-    where_rows,
 )
 from jaxsplines._free_knots.objective import Objective
 
@@ -39,7 +38,7 @@ _ROUNDS = ((-1, 1), (1, -1), (-2, 2), (-1, 1), (1, -1), (3,))
 _TEMPERATURE = 1.5
 
 
-class Origin(enum.IntEnum):
+class Start(enum.IntEnum):
     """The knots from which a move starts."""
 
     LATEST = 0
@@ -52,29 +51,29 @@ class Move(NamedTuple):
 
     change: int
     """The change in the number of knots: -1, 0 or 1."""
-    origin: Origin = Origin.LATEST
+    origin: Start = Start.LATEST
     temperature: float = 0.0
 
 
-def walk(origin: Origin, *counts: int, temperature: float = 0.0) -> list[Move]:
+def walk(origin: Start, *counts: int, temperature: float = 0.0) -> list[Move]:
     """List the moves that pass through these counts of knots, relative to that of the origin."""
     legs = itertools.pairwise((0, *counts))
     changes = [1 if end > start else -1 for start, end in legs for _ in range(abs(end - start))]
-    origins = [origin] + [Origin.LATEST] * (len(changes) - 1)
+    origins = [origin] + [Start.LATEST] * (len(changes) - 1)
     return [Move(*pair, temperature) for pair in zip(changes, origins, strict=True)]
 
 
 def relocations(rounds: int) -> list[Move]:
     """List `rounds` rounds of moves that try the least useful knots in other places."""
     detours = itertools.islice(itertools.cycle(_ROUNDS), rounds)
-    return [m for d in detours for m in walk(Origin.BEST, *d, 0, temperature=_TEMPERATURE)]
+    return [m for d in detours for m in walk(Start.BEST, *d, 0, temperature=_TEMPERATURE)]
 
 
 def search(
     objective: Objective,
     start: Array,
     moves: list[Move],
-    choose: Callable[[Placement], Array | int],
+    choose: Callable[[ScoredKnots], Array | int],
     final_steps: int,
 ) -> DescentResult:
     """Follow a schedule, keep the best placement of every number of knots, and settle one.
@@ -93,7 +92,7 @@ def search(
     capacity = wanted + SURPLUS
     slots, counts = jnp.arange(capacity)[None], jnp.arange(capacity + 1)[None]
     # The final descent is one more move, because a loop of its own would be compiled apart.
-    moves = [Move(0), *moves, Move(0, Origin.BEST)]
+    moves = [Move(0), *moves, Move(0, Start.BEST)]
     steps = [_STEPS_PER_MOVE] * (len(moves) - 1) + [final_steps]
 
     def changed(knots: Array, change: Array, factors: Array) -> Array:
@@ -126,11 +125,11 @@ def search(
     factors = np.exp(np.array(temperatures)[:, None] * noise).astype(start.dtype)
     schedule = np.array(changes, np.int32), np.array(origins, np.int32), factors, np.array(steps)
     knots = jnp.pad(start, ((0, 0), (0, SURPLUS)), constant_values=1)
-    records = Placement.untried(jnp.repeat(jnp.ones_like(knots)[:, None], capacity + 1, axis=1))
+    records = ScoredKnots.untried(jnp.repeat(jnp.ones_like(knots)[:, None], capacity + 1, axis=1))
     carry = DescentResult.untried(knots, max(steps)), knots, records
     (end, _, _), (firsts, route) = lax.scan(advance, carry, schedule)
 
-    def trimmed(placement: Placement) -> Placement:
+    def trimmed(placement: ScoredKnots) -> ScoredKnots:
         return placement._replace(knots=placement.knots[..., :wanted])
 
     path = jax.tree.map(

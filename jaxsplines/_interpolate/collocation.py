@@ -13,7 +13,7 @@ from jaxsplines._backend.arithmetic import divide_or_zero, lookup, pad_axis
 from jaxsplines._bspline.recursion import local_values
 from jaxsplines._interpolate.nodes import Boundary, Nodes
 from jaxsplines._linalg import banded
-from jaxsplines._solve.ragged_periodic import RaggedCycle, alternating
+from jaxsplines._solve.ragged_periodic import RaggedPeriodicSpace, alternating
 
 
 def interpolation_breaks(nodes: Nodes, degree: int, boundary: Boundary) -> Array:
@@ -59,7 +59,7 @@ def coefficients_with_ends(
     return _solve(row, columns, values, target, from_end >= 0, degree - 1) + level
 
 
-def periodic_coefficients(nodes: Nodes, space: RaggedCycle, breaks: Array) -> Array:
+def periodic_coefficients(nodes: Nodes, space: RaggedPeriodicSpace, breaks: Array) -> Array:
     """Compute the coefficients on `space.knot_vector(breaks)`. The last node repeats the first."""
     degree, period = space.degree, nodes.length - 1
     # Equation i is for the node at the peak of B-spline i, and both are numbered alternately.

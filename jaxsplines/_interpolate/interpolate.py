@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxsplines._backend.arithmetic import ends_of
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._bspline.tails import Tails
 from jaxsplines._data.accuracy import largest_overshoot
@@ -35,7 +36,7 @@ from jaxsplines._fit.rounding import flag_coarse_x, flag_crowded_x
 from jaxsplines._interpolate import collocation
 from jaxsplines._interpolate.cubic import cubic_coefficients
 from jaxsplines._interpolate.nodes import Boundary, Nodes, as_nodes, differ
-from jaxsplines._solve.ragged_periodic import RaggedCycle
+from jaxsplines._solve.ragged_periodic import RaggedPeriodicSpace
 from jaxsplines._splines.spline import MAX_DEGREE, TAILS, Spline, spline_on_axis
 
 # Two y count as one value if they differ by less than this many roundings of the largest y.
@@ -136,7 +137,7 @@ class _Interpolation:
         nodes = as_nodes(x, y, shared=self.shared, tolerance=tolerance)
         knot_vector, coefficients = self._solve(nodes)
 
-        first, last, ends = nodes.y[:, :1], nodes.y[:, -1:], nodes.x[:, :: x.shape[1] - 1]
+        first, last, ends = nodes.y[:, :1], nodes.y[:, -1:], ends_of(nodes.x)
         variance = ((nodes.y - first) ** 2).mean(axis=1, keepdims=True)
         # Coefficients far larger than the spread of y cancel when the curve is evaluated.
         growth = largest_overshoot(self.degree, self.dtype)
@@ -177,7 +178,7 @@ class _Interpolation:
         degree, boundary = self.degree, self.boundary
         breaks = collocation.interpolation_breaks(nodes, degree, boundary)
         if boundary == "periodic":
-            space = RaggedCycle(degree, breaks.shape[1] - 1, ends="periodic")
+            space = RaggedPeriodicSpace(degree, breaks.shape[1] - 1, ends="periodic")
             knot_vector = space.knot_vector(breaks)
             return knot_vector, collocation.periodic_coefficients(nodes, space, breaks)
         knot_vector = jnp.pad(breaks, ((0, 0), (degree, degree)), mode="edge")

@@ -13,7 +13,7 @@ from jaxsplines._fit.basis_estimate import BasisEstimate
 from jaxsplines._free_knots.estimate import KnotEstimate, KnotHistory, KnotPosterior
 from jaxsplines._io.file_format import RECORDS, Record, map_children
 from jaxsplines._results.estimate import CurveEstimate
-from jaxsplines._results.fit import Fit, Kept
+from jaxsplines._results.fit import CompactStatistics, Fit
 from jaxsplines._select.select import Selection
 from jaxsplines._smooth.curve import Curve
 from jaxsplines._smooth.exact_estimate import ExactEstimate, ExactPosterior
@@ -91,10 +91,8 @@ def from_records(node: Any) -> Any:
 
 
 def _record(name: str, source: object = None, /, **given: Any) -> Record:
-    """A record whose fields are those `given`, or else the attributes of `source`, or None."""
-    fields = {
-        key: given[key] if key in given else getattr(source, key, None) for key in RECORDS[name]
-    }
+    """A record whose fields are those `given`, or else the attributes of `source`."""
+    fields = {key: given[key] if key in given else getattr(source, key) for key in RECORDS[name]}
     return Record(name, fields)
 
 
@@ -107,9 +105,8 @@ def _describe(node: Any) -> Any:
             return _record(name, node, **renamed)
         case Basis() if type(node) in _KINDS:
             positions = {"knots": node.knot_offsets, "domain": node.domain_offsets}
-            return _record(
-                "basis", node, kind=_KINDS[type(node)], **positions, **_origin(node.axis)
-            )
+            kind = {"kind": _KINDS[type(node)], "continuity": vars(node).get("continuity")}
+            return _record("basis", node, **kind, **positions, **_origin(node.axis))
         case Spline():
             tails = {"extrapolation": node.tails.kind, "extrapolation_degree": node.tails.order}
             return _record(
@@ -163,14 +160,16 @@ def _describe_fit(fit: Fit) -> Record:
     estimate = fit.estimate
     fields = {_RECORD_NAMES.get(key, key): value for key, value in vars(estimate).items()}
     fields |= {"method": _METHOD_NAMES[type(estimate)], "family": fit.family}
-    return _record("fit", fit.kept, **fields)
+    # Each method has only some of the fields, and only a compact fit has those that are kept.
+    unused = dict.fromkeys(RECORDS["fit"])
+    return _record("fit", **unused | fields | (fit.kept._asdict() if fit.kept else {}))
 
 
 def _build_fit(fields: Fields) -> Fit:
     cls = _METHODS[fields["method"]]
     values = {key: fields[_RECORD_NAMES.get(key, key)] for key in cls.__dataclass_fields__}
     estimate = assemble(cls, **values | {"family": as_family(fields["family"])})
-    kept = Kept(*(fields[key] for key in Kept._fields))
+    kept = CompactStatistics(*(fields[key] for key in CompactStatistics._fields))
     return Fit(estimate, None if kept.sums is None else kept)
 
 
@@ -182,7 +181,7 @@ def _describe_additive(fit: AdditiveFit) -> Record:
         _record("term", label, basis=basis, penalty=label.roughness, lam=lam, x=x)
         for label, basis, lam, x in parts
     )
-    others = {"data": data and _record("data", data), "loocv": fit.kept_loocv}
+    others = {"data": data and _record("data", data, x=None), "loocv": fit.kept_loocv}
     return _record("additive_fit", estimate, terms=terms, family=fit.family, **others)
 
 

@@ -78,6 +78,12 @@ def _add_up(pieces: Array, slots: np.ndarray, size: int) -> Array:
     return add_rows(jnp.where((places < bounds[1:])[..., None], fetched, 0))
 
 
+def blocks_of(band: Array, columns: np.ndarray) -> Array:
+    """Read the `(k, k, blocks, series)` entries that couple each row of `(blocks, k)` columns."""
+    row, column = columns.T[:, None], columns.T[None]
+    return band[np.minimum(row, column), np.abs(row - column)]
+
+
 def widen(band: Array, width: int) -> Array:
     """Pad a band with zeros, so that it stores at least `width` off-diagonals."""
     return pad_axis(band, 0, max(0, width + 1 - band.shape[1]), axis=1)

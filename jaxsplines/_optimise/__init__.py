@@ -1,1 +1,1 @@
-"""Optimisers that know nothing of splines, and run on many series at once."""
+"""Optimisers that see only the function to minimise, and run on many series at once."""

@@ -48,7 +48,7 @@ class Estimate(abc.ABC):
 
     @abc.abstractmethod
     def at_data(self, purpose: str) -> AtData:
-        """Raises for a compact fit, which has no data for that `purpose`."""
+        """Return y and the curve at the data. A compact fit raises an error naming `purpose`."""
 
     @property
     @abc.abstractmethod
@@ -64,7 +64,7 @@ class Estimate(abc.ABC):
         failed = self.failed.reshape(self.status.shape + (1,) * (values.ndim - self.status.ndim))
         return jnp.where(failed, jnp.nan, values)
 
-    def beside(self, y: Array, curve: Array, offset: Array | None) -> AtData:
+    def pair_with_y(self, y: Array, curve: Array, offset: Array | None) -> AtData:
         """Pair the stored y with the curve at its points."""
         if self.family.is_quadratic:
             return AtData(y, curve, offset)
@@ -101,14 +101,14 @@ class CurveEstimate(Estimate):
 
     @abc.abstractmethod
     def variance(self, posterior: PyTree, x: Array, derivative: int) -> Array:
-        """Of the curve's derivative at `(..., m)` offsets; differentiable in x, NaN where x is."""
+        """The variance of a derivative at `(..., m)` offsets; NaN where x is, and smooth in x."""
 
     @abc.abstractmethod
     def covariance(self, posterior: PyTree) -> Array:
-        """Of the B-spline coefficients, as a dense matrix."""
+        """The covariance of the B-spline coefficients, as a dense matrix."""
 
     def knot_variance(self, posterior: PyTree) -> Array:
-        """Of the knots, `(..., K)`."""
+        """The variance of each knot, `(..., K)`."""
         return jnp.zeros_like(self.coefficients[..., : self.basis.n_knots])
 
     def error_jumps(self) -> Array | int:
@@ -130,7 +130,7 @@ class CurveEstimate(Estimate):
 
     def at_data(self, purpose: str) -> AtData:
         x, y, _, offset = self.require_data(purpose)
-        return self.beside(y, self.evaluate(x), offset)
+        return self.pair_with_y(y, self.evaluate(x), offset)
 
     def require_data(self, purpose: str) -> Data:
         if self.data is None:
@@ -156,6 +156,11 @@ class CurveEstimate(Estimate):
     def n_knots(self) -> Array:
         counts = self.basis.n_knots if self.knot_counts is None else self.knot_counts
         return jnp.zeros_like(self.status) + counts
+
+    @property
+    def knots_in_use(self) -> Array:
+        """`(..., K)`: false for the spare knots."""
+        return with_rank(jnp.arange(self.basis.n_knots), self.status.ndim) < self.n_knots[..., None]
 
     @remembered
     def spline(self) -> Spline:

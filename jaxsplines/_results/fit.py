@@ -15,7 +15,6 @@ from jaxsplines._data.arrays import (
     array_module,
     is_traced,
     whole_number,
-    with_rank,
 )
 from jaxsplines._data.pytrees import pytree, remembered, without_shared_axes
 from jaxsplines._results import response, statistics
@@ -29,7 +28,7 @@ from jaxsplines._splines.query import as_query
 from jaxsplines._splines.spline import Spline
 
 
-class Kept(NamedTuple):
+class CompactStatistics(NamedTuple):
     """What a compact fit keeps in place of its data."""
 
     sums: Sums
@@ -46,7 +45,7 @@ class Fit(BaseFit):
     """
 
     estimate: CurveEstimate
-    kept: Kept | None = None
+    kept: CompactStatistics | None = None
 
     def __call__(
         self, x: ArrayInput, derivative: int = 0, *, offset: ArrayInput | None = None
@@ -80,8 +79,7 @@ class Fit(BaseFit):
         if counts is None:
             return self.basis.knots
         module = array_module(basis.knot_offsets, counts)
-        index = with_rank(np.arange(basis.n_knots), self.status.ndim)
-        used = index < module.asarray(counts)[..., None]
+        used = module.asarray(self.estimate.knots_in_use)
         return basis.known_axis.restore(module.where(used, basis.knot_offsets, np.nan))
 
     @property
@@ -176,7 +174,9 @@ class Fit(BaseFit):
 
     def compact(self) -> "Fit":
         """The fit without its data. It keeps the curve, the scalar statistics and the bands."""
-        return Fit(self.estimate.without_data, Kept(self._sums, self.loocv, self._posterior))
+        return Fit(
+            self.estimate.without_data, CompactStatistics(self._sums, self.loocv, self._posterior)
+        )
 
     def __repr__(self) -> str:
         return f"Fit({self.estimate.basis!r}{self._outcome()})"
@@ -227,6 +227,4 @@ def _leverage(estimate: CurveEstimate, posterior: PyTree) -> Array:
 
 @jax.jit
 def _knot_variance(estimate: CurveEstimate, posterior: PyTree) -> Array:
-    index = with_rank(jnp.arange(estimate.basis.n_knots), estimate.status.ndim)
-    used = index < estimate.n_knots[..., None]
-    return jnp.where(used, estimate.knot_variance(posterior), jnp.nan)
+    return jnp.where(estimate.knots_in_use, estimate.knot_variance(posterior), jnp.nan)

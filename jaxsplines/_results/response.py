@@ -1,4 +1,4 @@
-"""Families and offsets: on the way in, and between the link scale and y's own."""
+"""Apply offsets, convert from the link scale to y's, and compute leave-one-out deviances."""
 
 import functools
 import math
@@ -11,10 +11,8 @@ from jax import Array
 from jaxsplines._backend.arithmetic import divide_or_zero
 from jaxsplines._data.arrays import AnyArray, ArrayInput, as_array, to_device, with_rank
 from jaxsplines._data.points import Points
+from jaxsplines._solve.design import leave_one_out_factors
 from jaxsplines._solve.families import Family
-
-# `1 - leverage` counts as zero below this multiple of the root of its rounding.
-_LEAST_SLACK = 0.1
 
 
 def as_response(
@@ -68,9 +66,8 @@ def left_out_deviance(family: Family, points: Points, link: Array, leverage: Arr
     y, link, weights, share = (
         jnp.where(counted, a, 0) for a in (points.y, link, points.weights, leverage)
     )
-    alone = 1 - share < _LEAST_SLACK * math.sqrt(jnp.finfo(share.dtype).eps)
-    step = family.expand(y, link).residual / _curvature(family, y, link)
-    step *= share / jnp.where(alone, 1, 1 - share)
+    factors, alone = leave_one_out_factors(share)
+    step = family.expand(y, link).residual / _curvature(family, y, link) * share * factors
     if family.is_quadratic:
         # A large level in y would round the step away.
         y, link = y - link, jnp.zeros_like(link)

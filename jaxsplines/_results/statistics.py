@@ -1,6 +1,12 @@
-"""The formulas behind a fit's statistics.
+"""A fit's statistics, from its sums over n points. For Gaussian errors they are
 
-They take plain arrays, so that one compilation serves fits of every kind. NaN marks what
+    sigma**2 = RSS / (n - edf)        AIC = -2 log(likelihood) + 2 (edf + 1)
+    GCV = n RSS / (n - edf)**2        BIC = -2 log(likelihood) + log(n) (edf + 1).
+
+Where a family's scale is known, it is not counted as a parameter, and GCV gives way to the unbiased
+risk estimate. See Wood (2017), Generalized Additive Models: An Introduction with R.
+
+The functions take plain arrays, so that one compilation serves fits of every kind. NaN marks what
 is undefined, and is kept out of the arithmetic so that other series' gradients stay finite.
 """
 

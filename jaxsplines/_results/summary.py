@@ -44,6 +44,6 @@ def flag_lines(fit: BaseFit) -> list[str]:
 
 
 def quantiles(values: np.ndarray, levels: list[float]) -> np.ndarray:
-    """Of the values that are not NaN, if there are any."""
+    """Return quantiles that ignore NaN, or NaN if nothing is left."""
     values = values[~np.isnan(values)]
     return np.quantile(values if values.size else np.nan, levels, method="nearest")

@@ -10,7 +10,13 @@ from jax import Array, lax
 
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._backend.sorting import sort_rows
-from jaxsplines._bspline.placement import data_range, make_breaks, quantile_knots, uniform_knots
+from jaxsplines._bspline.placement import (
+    data_range,
+    make_breaks,
+    quantile_knots,
+    uniform_knots,
+    usable,
+)
 from jaxsplines._data.arrays import (
     AnyArray,
     ArrayInput,
@@ -46,7 +52,7 @@ class Stack:
     """Placed candidates of one kind and degree, each with its spare knots on the right end."""
 
     basis: Basis
-    """Of their kind, with the most knots that any has, and the axis that they share."""
+    """An unplaced basis of their kind, as large as the largest, on the axis that they share."""
     x: Array
     """The points, on that axis."""
     rounded_from: Array
@@ -90,12 +96,7 @@ def _on_axis(basis: Basis, axis: Axis, data: Data) -> Basis:
     """The same basis with its positions measured on the data's axis, and checked against x."""
     basis = basis.with_rank(data.rank)
     if basis.axis is None:
-        knots = (
-            None
-            if basis.knot_offsets is None
-            else axis.offsets(basis.knot_offsets, data.x.dtype, "knots")
-        )
-        return replace(basis, axis=axis, knot_offsets=knots)
+        return basis.on_axis(axis, data.x.dtype)
     if axis.dates and not basis.axis.dates:
         raise TypeError(
             "x holds dates, but a candidate is defined on numbers. "
@@ -110,7 +111,7 @@ def _on_axis(basis: Basis, axis: Axis, data: Data) -> Basis:
     )
     basis = replace(basis, axis=axis, knot_offsets=knots, domain_offsets=domain)
     if domain is None and knots is not None:
-        return basis.checked_against(data.x, data.weights)
+        return basis.with_domain_of(data.x, data.weights)
     return basis
 
 
@@ -181,7 +182,7 @@ def _place(
         if needs_x:
             domains = jnp.where(domains == jnp.inf, data_range(x, weights)[:, None], domains)
         if quantiles:
-            x = sort_rows(jnp.where(jnp.isfinite(x) & (weights > 0), x, jnp.inf))
+            x = sort_rows(jnp.where(usable(x, weights), x, jnp.inf))
 
         def place(candidate: tuple[Array, ...]) -> Array:
             given, domain, rule, count = candidate

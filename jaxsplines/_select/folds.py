@@ -72,9 +72,7 @@ class FoldDesign:
     def __init__(self, space: Space, breaks: Array, x: Array, fold: Array, folds: int) -> None:
         self.space, self.series, self.folds = space, len(fold), folds
         whole = SpanDesign(space, breaks, x)
-        terms = whole.terms()
-        rows = (map(jnp.multiply, whole.at_points(row.mT), terms) for row in whole.extraction)
-        self.local = materialise([add_rows(row) for row in rows])
+        self.local = materialise(whole.local_values())
         self.first = whole.span * space.multiplicity
         self.lane = fold * len(fold) + jnp.arange(len(fold), dtype=jnp.int32)[:, None]
 

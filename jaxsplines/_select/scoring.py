@@ -24,20 +24,19 @@ from jaxsplines._select.folds import FoldDesign, for_each_fold, members, sum_by_
 from jaxsplines._solve.banded_equations import BandedEquations, BandedInverse
 from jaxsplines._solve.design import (
     Design,
+    leave_one_out_factors,
     leverages,
     make_design,
     suits_shared_design,
     transpose_of,
 )
 from jaxsplines._solve.families import GAUSSIAN
-from jaxsplines._solve.ragged_periodic import RaggedCycle, WrappedDesign
+from jaxsplines._solve.ragged_periodic import RaggedPeriodicSpace, WrappedDesign
 from jaxsplines._solve.rank import factor_with_bridge, rank_of
 from jaxsplines._solve.sums import Sums
 
 SelectionCriterion = Literal["cv", "loocv", "gcv", "aic", "bic"]
 
-# `1 - leverage` below this is zero, up to the rounding of an inverse.
-_LEAST_SLACK = 1e-9
 # Beyond this, a dense design for each fold costs more than scattering the points.
 _MOST_DENSE_FOLDS = 32
 
@@ -117,17 +116,17 @@ class Scorer:
         x, y, weights = points
         space, folds, series = self.space, self.folds, len(y)
         design: Design
-        if isinstance(space, RaggedCycle):
+        if isinstance(space, RaggedPeriodicSpace):
             unrolled = FoldDesign(space.unrolled, breaks, x, fold, folds)
             design = WrappedDesign(space, _in_lanes(breaks, folds), unrolled)
         else:
             design = FoldDesign(space, breaks, x, fold, folds)
         gram, projected = design.normal_equations(weights, weights * y)
         by_fold = gram.reshape(*gram.shape[:2], folds, series)
-        factor, *verdict = _factorise_without_each(space, breaks, by_fold)
+        factor, *factored = _factorise_without_each(space, breaks, by_fold)
         others, _ = without_each(projected.reshape(-1, folds, series), axis=1)
         residuals = y - design.values(banded.solve(factor, others.reshape(projected.shape)))
-        return _FoldErrors(sum_by_fold(weights * residuals**2, fold, folds), *verdict)
+        return _FoldErrors(sum_by_fold(weights * residuals**2, fold, folds), *factored)
 
     def _fold_errors_on_grid(self, by_fold: Points, breaks: Array) -> _FoldErrors:
         """For x and weights of shape `(folds, m)`, and y of shape `(folds, m, series)`."""
@@ -136,12 +135,12 @@ class Scorer:
         transpose = transpose_of(design).reshape(-1, *x.shape)
         own_weights = (jnp.eye(self.folds)[..., None] * weights[None]).reshape(self.folds, -1)
         gram, _ = design.normal_equations(own_weights, own_weights)
-        factor, *verdict = _factorise_without_each(self.space, breaks, gram[..., None])
+        factor, *factored = _factorise_without_each(self.space, breaks, gram[..., None])
         factor = jax.tree.map(lambda a: jnp.repeat(a, x.shape[1], axis=-1), factor)
         predictor = banded.solve(factor, transpose_of(design)).reshape(transpose.shape)
         others, _ = without_each(einsum("pfm,fms->fps", transpose * weights[None], y), axis=0)
         residuals = y - einsum("pfm,fps->fms", predictor, others)
-        return _FoldErrors(einsum("fm,fms->sf", weights, residuals**2), *verdict)
+        return _FoldErrors(einsum("fm,fms->sf", weights, residuals**2), *factored)
 
     def _from_one_fit(self, points: Points, count: Array, floor: Array, breaks: Array) -> Scores:
         x, y, weights = points
@@ -152,12 +151,11 @@ class Scorer:
 
         if self.criterion == "loocv":
             trace = functools.partial(banded.trace_of_product, banded.inverse_band(factor))
-            slack = 1 - leverages(design, trace, weights)
-            alone = slack < _LEAST_SLACK
-            errors /= jnp.where(alone, 1, slack) ** 2
-            spread = _standard_error(errors, weights > 0)
+            factors, alone = leave_one_out_factors(leverages(design, trace, weights))
+            errors *= factors**2
+            error = _standard_error(errors, weights > 0)
             value = jnp.maximum(errors.sum(axis=1) / count, floor)
-            return _scores(value, spread, alone.any(axis=1), undetermined)
+            return _scores(value, error, alone.any(axis=1), undetermined)
 
         edf = self.space.size - self.space.idle(breaks).sum(axis=0) - undetermined
         rss = jnp.maximum(errors.sum(axis=1), count * floor)
@@ -167,9 +165,9 @@ class Scorer:
         return _scores(value, jnp.nan, edf >= count, undetermined)
 
 
-def _scores(value: Array, spread: Array | float, failed: Array, undetermined: Array) -> Scores:
-    spread = jnp.where(failed, jnp.nan, spread).astype(value.dtype)
-    return Scores(jnp.where(failed, jnp.inf, value), spread, undetermined > 0)
+def _scores(value: Array, error: Array | float, failed: Array, undetermined: Array) -> Scores:
+    error = jnp.where(failed, jnp.nan, error).astype(value.dtype)
+    return Scores(jnp.where(failed, jnp.inf, value), error, undetermined > 0)
 
 
 def _cross_validate(
@@ -180,8 +178,8 @@ def _cross_validate(
     breaks: Array,
 ) -> Scores:
     sums, failed, undetermined = fold_errors(breaks)
-    spread = _standard_error(divide_or_zero(sums, sizes), sizes > 0)
-    return _scores(jnp.maximum(sums.sum(axis=1) / count, floor), spread, failed, undetermined)
+    error = _standard_error(divide_or_zero(sums, sizes), sizes > 0)
+    return _scores(jnp.maximum(sums.sum(axis=1) / count, floor), error, failed, undetermined)
 
 
 class _RidgedEquations(BandedEquations):
@@ -209,10 +207,10 @@ def _factorise(
     """
     gram, equations = materialise(gram), _RidgedEquations(space, breaks, largest_row(whole)[None])
     cancelled = largest_row(jnp.where(gram[:, 0] > 0, whole / gram[:, 0], 1))
-    verdict = factor_with_bridge(equations, gram, jnp.zeros((0, 1)), jnp.array(False), cancelled)
-    assert isinstance(verdict.inverse, BandedInverse)
-    return verdict.inverse.factor, equations.dimension - rank_of(
-        equations, verdict.inverse, verdict
+    factored = factor_with_bridge(equations, gram, jnp.zeros((0, 1)), jnp.array(False), cancelled)
+    assert isinstance(factored.inverse, BandedInverse)
+    return factored.inverse.factor, equations.dimension - rank_of(
+        equations, factored.inverse, factored
     )
 
 
@@ -241,7 +239,7 @@ def _in_lanes(breaks: Array, folds: int) -> Array:
 
 
 def _standard_error(values: Array, counted: Array) -> Array:
-    """Of the mean of each row's counted values."""
+    """Return the standard error of the mean of each row's counted values."""
     count = counted.sum(axis=1).astype(values.dtype)
     mean = divide_or_zero(values.sum(axis=1), count)
     squares = jnp.where(counted, values - mean[:, None], 0) ** 2

@@ -33,6 +33,7 @@ from jaxsplines._data.pytrees import pytree, replace, select_series, static, wit
 from jaxsplines._data.report import report
 from jaxsplines._data.status import Status, flag, has, merge
 from jaxsplines._fit.basis_estimate import fit_in_basis
+from jaxsplines._fit.rounding import flag_rounded_x
 from jaxsplines._fit.task import Task
 from jaxsplines._results.fit import Fit
 from jaxsplines._select.candidates import Stack, kind_of, measure_data, stack
@@ -282,7 +283,7 @@ def _select(
     flags = flag(~scored, Status.UNSCORED)
     if len(stacks) > 1:
         flags |= flag((scores.deficient & chosen).any(axis=-1), Status.RANK_DEFICIENT)
-        flags |= task.coarse_x()
+        flags |= flag_rounded_x(task.data, task.basis, task.rounded_from, None, link=False)
     status = merge(screening.status, jnp.where(chosen, of_basis, 0).max(axis=-1), flags)
     counts = screening.n_points[..., None]
     if pooled is not None:

@@ -32,7 +32,7 @@ class Curve(NamedTuple):
         return add_rows(map(jnp.multiply, terms, [*here, change]))
 
     def variance_at(self, covariances: Array, x: Array, derivative: int) -> Array:
-        """Of `at`, given `ExactSmoother.covariances`."""
+        """Return the variance of a derivative at x, from `ExactSmoother.covariances`."""
         span, terms = self._terms(x, derivative)
         pairs = zip(*np.triu_indices(4), jnp.unstack(covariances, axis=1), strict=True)
         products = (

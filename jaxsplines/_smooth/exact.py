@@ -142,7 +142,7 @@ class _Tabulated(ExactSmoother):
 
 
 def spectrum_of(x: Array, weights: Array, grid: Grid) -> Spectrum:
-    """Of the series that have a y at every x of the grid."""
+    """Decompose the hat matrix that all complete series on this grid share."""
     smoother = ExactSmoother(Points(x, jnp.zeros_like(x), weights), grid)
     gaps, weights, _ = smoother.steps
     roots, strength = jnp.sqrt(weights), jnp.exp(smoother.upper[0] + _LOG_PROBE)

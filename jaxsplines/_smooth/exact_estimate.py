@@ -111,7 +111,7 @@ def smooth_exactly(task: Task, smoothness: Smoothness) -> ExactEstimate:
     if data.x.shape[-1] < 2:
         raise ValueError(f"A smoothing spline needs at least 2 points, got {data.x.shape[-1]}.")
     grid, knots, counts = _arrange(data)
-    lam, lam_status = _settle(data, grid, smoothness)
+    lam, lam_status = _choose_lam(data, grid, smoothness)
     outcome, curve = _solve(smoothness.for_each_series, task, grid, lam, lam_status)
     basis = replace(task.basis, knot_offsets=knots, n_knots=knots.shape[-1])
     fields = outcome._asdict() | {"family": GAUSSIAN, "basis": basis, "data": data}
@@ -127,7 +127,7 @@ def _arrange(data: Data) -> tuple[Grid, Array, Array]:
 
 
 @jax.jit
-def _settle(data: Data, grid: Grid, smoothness: Smoothness) -> tuple[Lam, Array]:
+def _choose_lam(data: Data, grid: Grid, smoothness: Smoothness) -> tuple[Lam, Array]:
     points, count, spectrum = data.points, data.x.shape[-1], None
     rank, dtype = data.rank, data.y.dtype
     many = data.y.size // count >= max(count, _FEWEST_TABLE_SERIES)
@@ -137,7 +137,7 @@ def _settle(data: Data, grid: Grid, smoothness: Smoothness) -> tuple[Lam, Array]
     # The evidence stores nothing, so its tiles can be wide enough to repay the cost of a step.
     footprint = max(count // 8, min(count // 2, 256)) if smoothness.by_evidence else count
     tiling = Tiling(rank=rank, dtype=dtype, footprint=footprint)
-    lam, status = smoothness.settle(ExactSmoother, points, grid, spectrum, **tiling)
+    lam, status = smoothness.choose(ExactSmoother, points, grid, spectrum, **tiling)
     return lam.of_penalty(0), status
 
 

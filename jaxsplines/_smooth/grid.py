@@ -5,9 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._backend.arithmetic import lookup, pad_axis
+from jaxsplines._backend.arithmetic import lookup
 from jaxsplines._backend.fusion import materialise
-from jaxsplines._backend.sorting import sorting_order
+from jaxsplines._backend.sorting import first_of_each, sorting_order
+from jaxsplines._bspline import placement
 
 
 class Grid(NamedTuple):
@@ -36,7 +37,7 @@ class Grid(NamedTuple):
 
 def arrange(x: Array, weights: Array) -> tuple[Grid, Array]:
     """The grid, and its distinct x padded with the last: the spline's breaks."""
-    keys = jnp.where(jnp.isfinite(x) & (weights > 0), x, jnp.inf)
+    keys = jnp.where(placement.usable(x, weights), x, jnp.inf)
     order = sorting_order(keys)
     x, count = lookup(keys, order), x.shape[1]
     usable = (x < jnp.inf).sum(axis=1, keepdims=True)
@@ -45,11 +46,7 @@ def arrange(x: Array, weights: Array) -> tuple[Grid, Array]:
     is_new, index = x[:, 1:] > x[:, :-1], lax.broadcasted_iota(jnp.int32, x.shape, 1)
     distinct = 1 + is_new.sum(axis=1, dtype=jnp.int32)
 
-    def without_ties() -> Array:
-        slot = jnp.cumsum(pad_axis(is_new, 1, 0, axis=1), axis=1, dtype=jnp.int32)
-        rows = jnp.arange(len(x), dtype=jnp.int32)[:, None]
-        return jnp.full_like(index, count - 1).at[rows, slot].min(index, mode="promise_in_bounds")
-
-    firsts = lax.cond((is_new[:, 1:] & ~is_new[:, :-1]).any(), without_ties, lambda: index)
+    tied = (is_new[:, 1:] & ~is_new[:, :-1]).any()
+    firsts = lax.cond(tied, lambda: first_of_each(index, is_new, count - 1), lambda: index)
     grid = Grid(order, jnp.where(distinct[:, None] > 1, x, index), firsts, usable[:, 0], distinct)
     return grid, lookup(x, firsts)

@@ -1,1 +1,1 @@
-"""The one solver, which minimises a loss plus penalties for every fitter."""
+"""The solver, which minimises a loss plus penalties in any basis, and the search for lam."""

@@ -20,7 +20,7 @@ from jaxsplines._linalg import banded
 from jaxsplines._optimise.active_set import BandedQuadratic, Face, optimal_face
 from jaxsplines._solve.banded_equations import BandedEquations
 from jaxsplines._solve.cones import Cone
-from jaxsplines._solve.equations import FreeInverse, Prior
+from jaxsplines._solve.equations import Prior
 from jaxsplines._solve.loss import Quadratic
 from jaxsplines._solve.penalty import Penalty
 
@@ -70,14 +70,14 @@ class ConeInverse(NamedTuple):
 class ConeEquations(BandedEquations):
     """`BandedEquations` whose solution must lie in a cone."""
 
+    constrained = True
+
     def __init__(self, space: Space, breaks: Array, penalty: Penalty | None, cone: Cone) -> None:
         super().__init__(space, breaks, penalty)
         self.cone, self.moves_with_knots = cone, True
         self.solves = 1 if penalty is None else 5
 
-    def constrain(
-        self, free: FreeInverse | None, quadratic: Quadratic, prior: Prior
-    ) -> ConeInverse:
+    def constrained_inverse(self, quadratic: Quadratic, prior: Prior) -> ConeInverse:
         cone, penalty = self.cone, self.penalty
         matrix = self.completed(quadratic.gram, prior)
         share = averaging = discount = None
@@ -103,5 +103,5 @@ class ConeEquations(BandedEquations):
     def newton_step(self, near: Quadratic, prior: Prior, state: Array) -> tuple[Array, ConeInverse]:
         # The new face need not hold the old state, but every face holds zero.
         load = near.score + banded.multiply(near.gram, state[0])
-        inverse = self.constrain(None, near._replace(score=load), prior)
+        inverse = self.constrained_inverse(near._replace(score=load), prior)
         return self.solve(inverse, prior.strength, near.gram, load) - state, inverse

@@ -5,6 +5,7 @@ is a band, as the solver wants them. Each may have one series that all share.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Protocol
 
@@ -53,6 +54,16 @@ def leverages(design: Design, trace: Callable[[Array], Array], weights: Array) -
     return weights * jax.grad(total)(weights)
 
 
+def leave_one_out_factors(leverage: Array) -> tuple[Array, Array]:
+    """By how much each residual grows if its point is left out of the fit: `1 / (1 - leverage)`.
+
+    Also returns a mask of the points that alone determine their fit, for which the factor is 1.
+    """
+    # A leverage comes from an inverse, and so has about half of its dtype's digits.
+    alone = 1 - leverage < 0.1 * math.sqrt(jnp.finfo(leverage.dtype).eps)
+    return 1 / jnp.where(alone, 1, 1 - leverage), alone
+
+
 class SpanDesign:
     """B for series that each have their own points or knots. It is never formed.
 
@@ -84,6 +95,13 @@ class SpanDesign:
     def terms(self) -> list[Array]:
         """The Bernstein terms at the points."""
         return [self._term(self.u, np.asarray(j)) for j in range(self.space.degree + 1)]
+
+    def local_values(self) -> list[Array]:
+        """The `degree + 1` functions that act at each point, each `(series, n)`."""
+        terms = self.terms()
+        return [
+            add_rows(map(jnp.multiply, self.at_points(row.mT), terms)) for row in self.extraction
+        ]
 
     def local(self, unknowns: Array) -> Array:
         """`(degree + 1, spans, series)`: the unknowns that act on each span."""
@@ -123,11 +141,14 @@ class SpanDesign:
         lane = np.array([[pairs.index(canonical(i, j)) for j in powers] for i in powers])
         return sums[lane], sums[len(pairs) : len(pairs) + len(powers)]
 
+    def blocks(self, products: Array) -> Array:
+        """Each span's part of `B'WB`, from the first of the `moments` and shaped like it."""
+        return mix(self.extraction, mix(self.extraction, products).swapaxes(0, 1))
+
     def gram(self, products: Array) -> Array:
         """`B'WB`, from the first of the `moments`."""
-        blocks = mix(self.extraction, mix(self.extraction, products).swapaxes(0, 1))
         space = self.space
-        return add_up_band(blocks, space.columns, space.size, space.width)
+        return add_up_band(self.blocks(products), space.columns, space.size, space.width)
 
     def normal_equations(self, weights: Array, values: Array) -> tuple[Array, Array]:
         products, loads = self.moments(weights, values)
@@ -202,9 +223,8 @@ class SharedDesign:
     def __init__(self, space: Space, breaks: Array, x: Array) -> None:
         self.space = space
         design = SpanDesign(space, breaks, x)
-        span, terms = design.span[0], jnp.concatenate(design.terms())
-        local = times(design.extraction[..., 0][:, :, span], terms)
-        local, columns = materialise((local, jnp.asarray(space.columns.T)[:, span]))
+        columns = jnp.asarray(space.columns.T)[:, design.span[0]]
+        local, columns = materialise((jnp.concatenate(design.local_values()), columns))
         hits = columns[:, None] == np.arange(space.size, dtype=np.int32)[None, :, None]
         self.transpose = materialise(add_rows(jnp.where(hits, local[:, None], 0)))
 

@@ -87,6 +87,7 @@ class Equations(abc.ABC):
     """The length of a state."""
     solves: int
     """How many solves leave only the rounding of the Gram matrix."""
+    constrained: bool = False
     moves_with_knots: bool
     """Whether the meaning of a state changes with the knots."""
 
@@ -122,9 +123,9 @@ class Equations(abc.ABC):
     def invert(self, gram: Array, prior: Prior) -> FreeInverse:
         """Factor the equations, whatever constraint the model has."""
 
-    def constrain(self, free: FreeInverse, quadratic: Quadratic, prior: Prior) -> Inverse:
+    def constrained_inverse(self, quadratic: Quadratic, prior: Prior) -> Inverse:
         """The inverse that gives the minimum of a quadratic about zero, under any constraint."""
-        return free
+        return self.invert(quadratic.gram, prior)
 
     def newton_step(self, near: Quadratic, prior: Prior, state: Array) -> tuple[Array, Inverse]:
         """The step from `state` to the minimum of the quadratic `near` it, and its inverse."""

@@ -23,7 +23,7 @@ from jaxsplines._solve.equations import Prior
 from jaxsplines._solve.loss import Quadratic
 from jaxsplines._solve.model import Inputs
 from jaxsplines._solve.problem import strength_of
-from jaxsplines._solve.rank import FIRM_BRIDGE, bridge_weights
+from jaxsplines._solve.rank import firm_prior
 from jaxsplines._solve.spline_model import SplineModel
 from jaxsplines._solve.sums import Sums, sums_of
 from jaxsplines._solve.variance import root_of
@@ -53,8 +53,9 @@ class FittedSpline:
         level, self.unknowns = model.space.centred(coefficients)
         if not model.family.is_quadratic:
             level, self.unknowns = jnp.zeros_like(level), model.space.unknowns(coefficients.T)
-        # A loss needs only the level and the flags, so the points are not screened again.
-        self.screening = Screening(status, level, level, status)
+        # A loss needs only the level and the flags, so the points are not counted again.
+        uncounted = jnp.zeros_like(status)
+        self.screening = Screening(uncounted, uncounted, level, status)
         self.loss = model.loss(inputs, self.screening)
 
     @classmethod
@@ -91,15 +92,13 @@ class FittedSpline:
         weights = self.loss.working_problem(self.unknowns)[0]
         gram, score = design.normal_equations(weights, weights)
         prior = self._prior(gram)._replace(held=binding.T)
-        quadratic = Quadratic(jnp.zeros(1), score, gram)
-        inverse = equations.constrain(equations.invert(gram, prior), quadratic, prior)
+        inverse = equations.constrained_inverse(Quadratic(jnp.zeros(1), score, gram), prior)
         return leverages(design, inverse.trace, weights)
 
     def _prior(self, gram: Array) -> Prior:
         equations = self.model.equations(self.inputs)
         deficient = has(self.screening.status, Status.RANK_DEFICIENT)
-        bridge = bridge_weights(equations, gram, deficient, FIRM_BRIDGE)
-        return Prior(strength_of(self.inputs.lam, equations, gram), bridge)
+        return firm_prior(equations, gram, strength_of(self.inputs.lam, equations, gram), deficient)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -85,7 +85,7 @@ class Smoothness:
         """Whether lam minimises a criterion that needs only a smoother's `evidence`."""
         return self.by_criterion and self.criterion != "loocv"
 
-    def settle(
+    def choose(
         self,
         build: Callable[..., Smoother],
         *operands: PyTree,

@@ -116,9 +116,15 @@ class Model(abc.ABC):
         self, inputs: Inputs, screening: Screening, unknowns: Array, changes: Inputs
     ) -> tuple[Quadratic, Array]:
         """The working quadratic at some unknowns, and how the score there changes with the data."""
+        quadratic = self.loss(inputs, screening).working_quadratic(unknowns)
+        return quadratic, self.direct_score_change(inputs, screening, unknowns, changes)
+
+    def direct_score_change(
+        self, inputs: Inputs, screening: Screening, unknowns: Array, changes: Inputs
+    ) -> Array:
+        """That change in the score, by differentiating a pass over the points."""
 
         def score(inputs: Inputs) -> Array:
             return self.loss(inputs, screening).score(unknowns)
 
-        quadratic = self.loss(inputs, screening).working_quadratic(unknowns)
-        return quadratic, change_in(score, inputs, changes._replace(lam=None))
+        return change_in(score, inputs, changes._replace(lam=None))

@@ -11,17 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsplines._backend.arithmetic import divide_or_zero
 from jaxsplines._data.status import Status, has
 from jaxsplines._optimise.newton import without_derivative
 from jaxsplines._solve.criteria import LEAST_RELATIVE_MISFIT, Evidence, Smoother
-from jaxsplines._solve.design import leverages
+from jaxsplines._solve.design import leave_one_out_factors, leverages
 from jaxsplines._solve.equations import FreeInverse, Prior
 from jaxsplines._solve.loss import Quadratic
 from jaxsplines._solve.model import Inputs, Model
 from jaxsplines._solve.problem import Problem
 from jaxsplines._solve.rank import factor_with_bridge
-from jaxsplines._solve.reweighting import TOLERANCE, Details, Reweighting, damped
+from jaxsplines._solve.reweighting import TOLERANCE, Reweighting, TrialFit, damped
 
 # Rank is judged at most this far above the faintest strength, lest the data round away.
 _LOG_RANK_RANGE = 27.0
@@ -48,11 +47,11 @@ class ModelSmoother(Smoother):
         self.log_unit = self.equations.log_unit[self.chosen]
         self.given = problem.strength + jnp.zeros_like(self.range.lower)
 
-        # One verdict serves every strength, which keeps the criterion smooth.
+        # One factored serves every strength, which keeps the criterion smooth.
         moderate = self._strengths(jnp.exp(jnp.minimum(self.upper, self.lower + _LOG_RANK_RANGE)))
         arrays = lax.stop_gradient((self.first.gram, moderate))
-        verdict = factor_with_bridge(self.equations, *arrays, self.failed)
-        self.prior = verdict.prior
+        factored = factor_with_bridge(self.equations, *arrays, self.failed)
+        self.prior = factored.prior
         penalised = jnp.where(moderate > 0, self.equations.ranks, 0).sum(axis=0)
         held = (
             0 if self.prior.held is None else (self.prior.held & ~self.equations.idle).sum(axis=0)
@@ -86,8 +85,8 @@ class ModelSmoother(Smoother):
     def leave_one_out(self, strength: Array) -> Array:
         state, inverse = self._first_solution(self._prior(strength))
         design, _, y, weights, _ = self.loss
-        slack = 1 - leverages(design, inverse.trace, weights)
-        return (weights * divide_or_zero(y - design.values(state[0]), slack) ** 2).sum(axis=1)
+        factors, _ = leave_one_out_factors(leverages(design, inverse.trace, weights))
+        return (weights * (factors * (y - design.values(state[0]))) ** 2).sum(axis=1)
 
     def for_search(self) -> "ModelSmoother":
         reweighting = self.reweighting
@@ -134,7 +133,7 @@ class ModelSmoother(Smoother):
         inverse, score = self.equations.invert(self.first.gram, prior), self.first.score
         return inverse.corrected(self.equations.zero_state(score), score), inverse
 
-    def _at_optimum(self, reweighting: Reweighting, prior: Prior) -> Details:
+    def _at_optimum(self, reweighting: Reweighting, prior: Prior) -> TrialFit:
         """The objective at its optimum. For series that have none, it has no derivative."""
         if self.anchors is not None:
             place = (self.upper - jnp.log(prior.strength)) / (self.upper - self.lower)
@@ -143,7 +142,7 @@ class ModelSmoother(Smoother):
             start = (shares[:, None, None] * self.anchors).sum(axis=0)
             return reweighting.iterate(prior, start, ~self.failed, _SEARCH_TOLERANCE)[1].details
 
-        def search() -> tuple[Array, Details, Array]:
+        def search() -> tuple[Array, TrialFit, Array]:
             state, last = reweighting.iterate(prior, self._first_solution(prior)[0], ~self.failed)
             return state, last.details, reweighting.diagnose(last) == 0
 

@@ -25,7 +25,7 @@ from jaxsplines._data.status import Status, flag
 from jaxsplines._solve.equations import Equations, Inverse, Prior
 from jaxsplines._solve.lam import Lam
 from jaxsplines._solve.model import Inputs, Model, Optimum
-from jaxsplines._solve.rank import Verdict, factor_with_bridge, rank_of
+from jaxsplines._solve.rank import Factorisation, factor_with_bridge, rank_of
 from jaxsplines._solve.reweighting import Reweighting
 
 # Each gains at least two digits, even at the condition where a series counts as singular.
@@ -82,25 +82,29 @@ class Problem:
         """Fit each series, as accurately as results that are stored in `dtype` call for."""
         equations, first, strength = self.equations, self.first, self.strength
         # Rank is judged at the first weights, since separation drives some later ones to 0.
-        verdict = factor_with_bridge(equations, first.gram, strength, self.failed)
-        prior, gram = verdict.prior, first.gram
-        inverse = equations.constrain(verdict.inverse, first, prior)
+        factored = factor_with_bridge(equations, first.gram, strength, self.failed)
+        prior, gram = factored.prior, first.gram
+        inverse = (
+            equations.constrained_inverse(first, prior)
+            if equations.constrained
+            else factored.inverse
+        )
         state = equations.solve(inverse, strength, gram, first.score)
-        rank = free_rank = rank_of(equations, verdict.inverse, verdict)
-        constrained, status = inverse is not verdict.inverse, jnp.int32(0)
+        rank = free_rank = rank_of(equations, factored.inverse, factored)
+        status = jnp.int32(0)
 
         if not self.model.family.is_quadratic:
             reweighting = Reweighting(self.loss, equations)
             state, last = reweighting.iterate(prior, state, ~self.failed, last_step=True)
             gram, inverse = last.details.near.gram, last.details.inverse
             status = reweighting.diagnose(last)
-        if constrained:
-            rank = rank_of(equations, inverse, verdict)
+        if equations.constrained:
+            rank = rank_of(equations, inverse, factored)
 
-        state, inexact = self._refine(verdict, inverse, state, status == 0, dtype)
+        state, inexact = self._refine(factored, inverse, state, status == 0, dtype)
         deficient = free_rank < (~equations.idle).sum(axis=0)
         status |= inverse.status | flag(deficient, Status.RANK_DEFICIENT)
-        status |= flag(~deficient & (inexact | verdict.bridged), Status.ILL_CONDITIONED)
+        status |= flag(~deficient & (inexact | factored.bridged), Status.ILL_CONDITIONED)
 
         unknowns = jnp.where(self.failed[None], 0, state[0])
         parts = self.inputs, self.screening, self.loss, equations, prior, unknowns, deficient
@@ -110,18 +114,23 @@ class Problem:
             unknowns.T,
             self.screening,
             status,
-            verdict.bridged,
+            factored.bridged,
             None if inverse.held is None else inverse.held.T,
         )
 
     def _refine(
-        self, verdict: Verdict, inverse: Inverse, state: Array, converged: Array, dtype: DTypeLike
+        self,
+        factored: Factorisation,
+        inverse: Inverse,
+        state: Array,
+        converged: Array,
+        dtype: DTypeLike,
     ) -> tuple[Array, Array]:
         """Refine the series that need it, and tell which may still miss the promised accuracy."""
-        equations, prior = self.equations, verdict.prior
+        equations, prior = self.equations, factored.prior
         # What the fit explains of y's sum of squares is a lower bound on it, and costs no pass.
         explained = (state[0] * self.first.score).sum(axis=0)
-        waiting = ~(verdict.condition < largest_condition(dtype)) | verdict.bridged
+        waiting = ~(factored.condition < largest_condition(dtype)) | factored.bridged
         waiting |= self._overshoots(state[0], explained, dtype)
         waiting &= converged & ~self.failed
 

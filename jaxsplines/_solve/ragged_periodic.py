@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsplines._backend.arithmetic import lookup
+from jaxsplines._backend.arithmetic import ends_of, lookup
 from jaxsplines._bspline.recursion import local_values, refined_coefficients
-from jaxsplines._bspline.space import Space
+from jaxsplines._bspline.space import Space, alternating
 from jaxsplines._bspline.tails import Tails, onto_domain
 from jaxsplines._linalg import banded
-from jaxsplines._solve.bridge import bridge_penalty
+from jaxsplines._solve.bridge import bridge_penalty, bridge_stencil
 from jaxsplines._solve.design import Design, make_design, transpose_of
 from jaxsplines._solve.variance import factor_of, variance_at
 
@@ -24,12 +24,6 @@ from jaxsplines._solve.variance import factor_of, variance_at
 def spans_in_use(breaks: Array) -> Array:
     """`(..., 1)`: the number of spans that come before the parked knots."""
     return (breaks[..., :-1] < breaks[..., -1:]).sum(axis=-1, keepdims=True, dtype=jnp.int32)
-
-
-def alternating(index: Array, length: Array) -> Array:
-    """Number a cycle from both ends in turn, which keeps neighbours within two of each other."""
-    index %= length
-    return jnp.minimum(2 * index, 2 * (length - index) - 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +47,7 @@ class Unrolled(Space):
 
 
 @dataclasses.dataclass(frozen=True)
-class RaggedCycle(Space):
+class RaggedPeriodicSpace(Space):
     """A periodic space on which parked knots have no effect. Its fits keep their unknowns."""
 
     @property
@@ -89,16 +83,16 @@ class RaggedCycle(Space):
 
     def local_values(self, breaks: Array, x: Array, derivative: int) -> tuple[Array, Array]:
         """The basis functions that act at each x, and their values: `(degree + 1, ..., m)`."""
-        x = onto_domain(breaks[..., :: self.spans], Tails("periodic"), x)
+        x = onto_domain(ends_of(breaks), Tails("periodic"), x)
         knot_vector = self.unrolled.knot_vector(breaks)
         columns, values = local_values(knot_vector, self.degree, x, derivative)
         return columns % spans_in_use(breaks)[None], values
 
 
 class WrappedDesign:
-    """The design of a `RaggedCycle`, from one of its unrolled space."""
+    """The design of a `RaggedPeriodicSpace`, from one of its unrolled space."""
 
-    def __init__(self, space: RaggedCycle, breaks: Array, unrolled: Design) -> None:
+    def __init__(self, space: RaggedPeriodicSpace, breaks: Array, unrolled: Design) -> None:
         self.space, self.breaks, self.unrolled = space, breaks, unrolled
 
     @property
@@ -122,22 +116,22 @@ class WrappedDesign:
 
 
 @make_design.register
-def _make_design(space: RaggedCycle, breaks: Array, x: Array, series: int) -> Design:
+def _make_design(space: RaggedPeriodicSpace, breaks: Array, x: Array, series: int) -> Design:
     return WrappedDesign(space, breaks, make_design(space.unrolled, breaks, x, series))
 
 
 @bridge_penalty.register
-def _bridge_penalty(space: RaggedCycle, breaks: Array) -> Array:
-    stencil = np.array([-1.0, 1.0] if space.degree < 2 else [1.0, -2.0, 1.0])
+def _bridge_penalty(space: RaggedPeriodicSpace, breaks: Array) -> Array:
+    stencil = bridge_stencil(space.unrolled, breaks, 0, space.size)
     columns = np.arange(space.size)[:, None] + np.arange(len(stencil))
-    blocks = np.outer(stencil, stencil)[..., None, None] * ~space.idle(breaks)[None, None]
+    blocks = stencil[:, None] * stencil[None] * ~space.idle(breaks)[None, None]
     reach = len(stencil) - 1
     return _wrap_band(banded.add_up_band(blocks, columns, space.size + reach, reach), breaks)
 
 
 @variance_at.register
 def _variance_at(
-    space: RaggedCycle, tails: Tails, derivative: int, root: Array, breaks: Array, x: Array
+    space: RaggedPeriodicSpace, tails: Tails, derivative: int, root: Array, breaks: Array, x: Array
 ) -> Array:
     known = ~jnp.isnan(x)
     columns, values = space.local_values(breaks, jnp.where(known, x, 0), derivative)

@@ -19,10 +19,10 @@ SINGULAR_CONDITION = 1e13
 
 # The bridge's weight over the Gram matrix's scale. The faint one is safely above rounding. Bands
 # use the firm one, so that the vast variance in a gap does not leak into that at the points.
-FAINT_BRIDGE, FIRM_BRIDGE = 1e-12, 1e-8
+_FAINT_BRIDGE, _FIRM_BRIDGE = 1e-12, 1e-8
 
 
-class Verdict(NamedTuple):
+class Factorisation(NamedTuple):
     """What factoring each series' equations showed."""
 
     prior: Prior
@@ -34,15 +34,20 @@ class Verdict(NamedTuple):
 
 
 def bridge_weights(
-    equations: Equations, gram: Array, bridged: Array, share: float = FAINT_BRIDGE
+    equations: Equations, gram: Array, bridged: Array, share: float = _FAINT_BRIDGE
 ) -> Array:
     """The `bridge` of a `Prior`, for a `(series,)` mask."""
     return jnp.where(bridged[None], share * equations.scales(gram), 0)
 
 
+def firm_prior(equations: Equations, gram: Array, strength: Array, deficient: Array) -> Prior:
+    """What a posterior adds to the Gram matrix."""
+    return Prior(strength, bridge_weights(equations, gram, deficient, _FIRM_BRIDGE))
+
+
 def factor_with_bridge(
     equations: Equations, gram: Array, strength: Array, failed: Array, cancelled: Array | float = 1
-) -> Verdict:
+) -> Factorisation:
     """Factor the equations, with a bridge for the series that need one.
 
     Args:
@@ -53,15 +58,15 @@ def factor_with_bridge(
     bridged = ~(condition * cancelled < SINGULAR_CONDITION) & ~failed
     prior = Prior(strength, bridge_weights(equations, gram, bridged))
     inverse = lax.cond(bridged.any(), lambda: equations.invert(gram, prior), lambda: plain)
-    return Verdict(prior._replace(held=inverse.held), inverse, bridged, of_gram)
+    return Factorisation(prior._replace(held=inverse.held), inverse, bridged, of_gram)
 
 
-def rank_of(equations: Equations, inverse: Inverse, verdict: Verdict) -> Array:
+def rank_of(equations: Equations, inverse: Inverse, factored: Factorisation) -> Array:
     """`(series,)`: in how many directions the data and the penalties determine the solution."""
 
     def undetermined() -> Array:
-        assert verdict.prior.bridge is not None
-        return jnp.round(inverse.trace(equations.bridge(verdict.prior.bridge))).astype(jnp.int32)
+        assert factored.prior.bridge is not None
+        return jnp.round(inverse.trace(equations.bridge(factored.prior.bridge))).astype(jnp.int32)
 
-    none = jnp.zeros_like(verdict.bridged, jnp.int32)
-    return inverse.dimension - lax.cond(verdict.bridged.any(), undetermined, lambda: none)
+    none = jnp.zeros_like(factored.bridged, jnp.int32)
+    return inverse.dimension - lax.cond(factored.bridged.any(), undetermined, lambda: none)

@@ -27,7 +27,7 @@ _RELATIVE_ROUNDING = 1e-14
 _DAMPING = 1e-14
 
 
-class Details(NamedTuple):
+class TrialFit(NamedTuple):
     """What a trial found besides its step."""
 
     near: Quadratic
@@ -49,7 +49,7 @@ class Reweighting:
         self.rounding = _RELATIVE_ROUNDING * (weights * (jnp.abs(least) + 1)).sum(axis=1)
         self.mean_weight = divide_or_zero(weights.sum(axis=1), (weights > 0).sum(axis=1))
 
-    def trial(self, prior: Prior, state: Array) -> Trial[Details]:
+    def trial(self, prior: Prior, state: Array) -> Trial[TrialFit]:
         """The objective at a state, and Newton's step from it."""
         equations, near = self.equations, self.loss.near(state[0])
         safe = near._replace(gram=damped(equations, near.gram))
@@ -60,7 +60,7 @@ class Reweighting:
         # Where the variance has all but vanished, a step could take fifty halvings.
         reach = _LONGEST_FIRST_STEP + jnp.abs(state[0]).sum(axis=0)
         step *= (reach / jnp.maximum(jnp.abs(step[0]).mean(axis=0), reach))[None, None]
-        return Trial(near.deviance + penalty, step, decrement, Details(near, penalty, inverse))
+        return Trial(near.deviance + penalty, step, decrement, TrialFit(near, penalty, inverse))
 
     def iterate(
         self,
@@ -70,7 +70,7 @@ class Reweighting:
         tolerance: Array | float = TOLERANCE,
         *,
         last_step: bool = False,
-    ) -> tuple[Array, Trial[Details]]:
+    ) -> tuple[Array, Trial[TrialFit]]:
         """The optimum of the series that are `waiting`, and the trial there. See `descend`."""
         return descend(
             lambda state: self.trial(prior, state),
@@ -81,7 +81,7 @@ class Reweighting:
             last_step=last_step,
         )
 
-    def diagnose(self, last: Trial[Details]) -> Array:
+    def diagnose(self, last: Trial[TrialFit]) -> Array:
         """The flags of an iteration that ended on this trial."""
         drift = jnp.abs(self.loss.design.values(last.step[0]))
         drifting = ((drift > _DRIFT) & (self.loss.weights > 0)).any(axis=1)

@@ -79,7 +79,7 @@ class SolutionOperator:
         unknowns = lax.cond(promising, multiply, lambda: jnp.full((len(y), len(matrix)), jnp.nan))
         return jnp.isfinite(unknowns.sum()), solution
 
-    def gave(self, solution: Solution) -> Array:
+    def applies_to(self, solution: Solution) -> Array:
         """Whether the matrix holds for every series of a tile with this solution."""
         complete = solution.screening.n_points == self.screening.n_points
         return (complete & (solution.status == 0) & ~solution.screening.failed).all()

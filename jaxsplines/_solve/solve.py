@@ -59,7 +59,9 @@ def _solve_jvp(
         operator = SolutionOperator.of(model, inputs) if only_y else None
         if operator is None:
             return in_general()
-        return lax.cond(operator.gave(solution), lambda: operator.tangents(y_change), in_general)
+        return lax.cond(
+            operator.applies_to(solution), lambda: operator.tangents(y_change), in_general
+        )
 
     fixed = solution._replace(screening=lax.stop_gradient(solution.screening))
     needed = fixed._replace(results=None, edf=None)  # type: ignore[arg-type]
@@ -96,7 +98,7 @@ class _Linearisation:
             @functools.cache
             def curvature() -> tuple[Array, Inverse]:
                 gram = loss.gram(unknowns)
-                return gram, self._invert(equations, quadratic._replace(gram=gram), prior)
+                return gram, equations.constrained_inverse(quadratic._replace(gram=gram), prior)
 
             edf = jnp.zeros(len(unsettled))
             if inputs.lam is not None:
@@ -118,7 +120,7 @@ class _Linearisation:
             prior = self._prior(inputs, equations, gram)
             assert prior.bridge is not None
             matrix = equations.add(gram, equations.bridge(prior.bridge))
-            inverse = self._invert(equations, quadratic, prior)
+            inverse = equations.constrained_inverse(quadratic, prior)
             return equations.solve(inverse, prior.strength, matrix, load)
 
         if any_change(of_prior.layout) and model.equations(inputs).moves_with_knots:
@@ -154,7 +156,3 @@ class _Linearisation:
             bridge_weights(equations, gram, self.solution.bridged),
             None if held is None else held.T,
         )
-
-    @staticmethod
-    def _invert(equations: Equations, quadratic: Quadratic, prior: Prior) -> Inverse:
-        return equations.constrain(equations.invert(quadratic.gram, prior), quadratic, prior)

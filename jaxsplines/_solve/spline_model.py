@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsplines._backend.long_series import sum_over_segments
-from jaxsplines._backend.tangents import change_in
 from jaxsplines._bspline.space import Space
 from jaxsplines._data.points import Points, Screening
 from jaxsplines._solve import knot_slopes
@@ -28,7 +27,7 @@ from jaxsplines._solve.roughness import Roughness
 
 @dataclasses.dataclass(frozen=True)
 class SplineModel(Model):
-    """Its layout is `Knots`, and its results are the `(series, bspline_count)` coefficients."""
+    """A model of one spline, whose layout is `Knots` and whose results are its coefficients."""
 
     space: Space
     roughness: Roughness | None = None
@@ -100,13 +99,12 @@ class SplineModel(Model):
         if moves is None or not knot_slopes.moments_suffice(self.space):
             return super().score_change(inputs, screening, unknowns, changes)
 
-        def score(inputs: Inputs) -> Array:
-            return self.loss(inputs, screening).score(unknowns)
-
         design = self.span_design(inputs, screening)
         weights, response, deviances = self.loss(inputs, screening).working_problem(unknowns)
         products, loads = design.moments(weights, response)
         quadratic = Quadratic(deviances.sum(axis=1), design.gathered(loads), design.gram(products))
         by_knots = knot_slopes.score_change(design, products, loads, unknowns, moves)
-        by_points = change_in(score, inputs, changes._replace(layout=None, lam=None))
+        by_points = self.direct_score_change(
+            inputs, screening, unknowns, changes._replace(layout=None)
+        )
         return quadratic, by_knots + by_points

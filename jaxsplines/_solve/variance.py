@@ -8,7 +8,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxsplines._backend.arithmetic import add_rows, lookup
@@ -60,8 +59,7 @@ def coefficient_covariance(space: Space, root: Array, breaks: Array) -> Array:
 
 def _span_covariances(space: Space, factor: banded.Factor, breaks: Array) -> Array:
     """`(k, k, series, spans)`: the covariance of the B-spline coefficients of each span."""
-    row, column = space.columns.T[:, None], space.columns.T[None]
-    blocks = banded.inverse_band(factor)[np.minimum(row, column), np.abs(row - column)]
+    blocks = banded.blocks_of(banded.inverse_band(factor), space.columns)
     for _ in range(2):
         blocks = space.with_end_conditions(blocks, breaks).swapaxes(0, 1)
     return blocks.mT

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._backend.sharding import with_inferred_sharding
-from jaxsplines._bspline.evaluation import extrapolated_values, spread_columns
+from jaxsplines._bspline.evaluation import dense_rows, extrapolated_values
 from jaxsplines._bspline.placement import (
     KnotPlacement,
     data_range,
@@ -198,10 +198,15 @@ class Basis(abc.ABC):
         rank = len(
             batch_shape(x=x, weights=weights, knots=self.knot_offsets, domain=self.domain_offsets)
         )
-        basis = self._with_axis(x, y, weights, dtype).with_rank(rank)
+        basis = (
+            self
+            if self.axis is not None
+            else self.on_axis(Axis.for_points(x, y, weights, dtype), dtype)
+        )
+        basis = basis.with_rank(rank)
         offsets = basis.measure(with_rank(x, rank), dtype)
         if basis.domain_offsets is None and basis.knot_offsets is not None:
-            basis = basis.checked_against(offsets, weights)
+            basis = basis.with_domain_of(offsets, weights)
         offsets = to_device(offsets, dtype)
         if basis.is_placed:
             return basis, offsets
@@ -218,19 +223,15 @@ class Basis(abc.ABC):
             domain_offsets=domain if basis.domain_offsets is None else basis.domain_offsets,
         ), offsets
 
-    def _with_axis(
-        self, x: AnyArray, y: AnyArray | None, weights: Array | None, dtype: np.dtype
-    ) -> Self:
-        if self.axis is not None:
-            return self
-        axis = Axis.for_points(x, y, weights, dtype)
+    def on_axis(self, axis: Axis, dtype: np.dtype) -> Self:
+        """Give an axis to a basis that has none, and measure any knots on it."""
         knots = (
             None if self.knot_offsets is None else axis.offsets(self.knot_offsets, dtype, "knots")
         )
         return replace(self, axis=axis, knot_offsets=knots)
 
-    def checked_against(self, x: AnyArray, weights: Array | None) -> Self:
-        """Given knots, checked against the range of x if that is one concrete domain."""
+    def with_domain_of(self, x: AnyArray, weights: Array | None) -> Self:
+        """Fix the domain at x's range and check the knots against it, if x is one known series."""
         assert self.knot_offsets is not None
         arrays = [x] if weights is None else [x, weights]
         if is_traced(self.knot_offsets, *arrays) or any(a.size > a.shape[-1] for a in arrays):
@@ -297,6 +298,11 @@ class Basis(abc.ABC):
         """Finite B-spline coefficients of a spline in this space, in this basis' terms."""
         return coefficients[..., : self.size]
 
+    def split_intercept(self, coefficients: Array) -> tuple[Array, Array]:
+        """The same as a `(..., 1)` constant and the coefficients of `self(x, intercept=False)`."""
+        constant = coefficients[..., :1]
+        return constant, coefficients[..., 1 : self.size] - constant
+
     def _design(self, x: ArrayInput, derivative: int, intercept: bool, dense: bool) -> AnyArray:
         points, dtype, scalar = as_query(x, self.batch_shape, None)
         basis = self if self.is_placed else self.place(points)
@@ -317,9 +323,7 @@ class Basis(abc.ABC):
             undefined = jnp.isnan(x) | basis.padded_knots(x.dtype)[1]
             columns, values = basis._entries(jnp.where(jnp.isnan(x), 0, x), derivative, intercept)
             if dense:
-                return jnp.where(
-                    undefined[..., None], jnp.nan, spread_columns(columns, values, size)
-                )
+                return jnp.where(undefined[..., None], jnp.nan, dense_rows(columns, values, size))
             values = jnp.where(undefined[None], jnp.nan, jnp.where(columns < 0, 0, values))
             return LocalDesign(*(jnp.moveaxis(a, 0, -1) for a in (jnp.maximum(columns, 0), values)))
 

@@ -5,7 +5,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxsplines._backend.arithmetic import lookup
-from jaxsplines._bspline.evaluation import domain_of, spread_columns
+from jaxsplines._bspline.evaluation import dense_rows, domain_of
 from jaxsplines._bspline.placement import KnotPlacement
 from jaxsplines._bspline.recursion import local_values
 from jaxsplines._bspline.space import Space
@@ -48,15 +48,22 @@ class NaturalBasis(Basis):
         return Space(3, self.n_knots + 1, ends="natural")
 
     def own_coefficients(self, coefficients: Array) -> Array:
-        for mirror in self.reflections(coefficients.dtype, skipped=0):
-            coefficients = reflect(coefficients, mirror)
+        return self._rotated(coefficients, skipped=0)
+
+    def split_intercept(self, coefficients: Array) -> tuple[Array, Array]:
+        constant = coefficients[..., :1]
+        return constant, self._rotated(coefficients[..., 1:] - constant, skipped=1)
+
+    def _rotated(self, coefficients: Array, skipped: int) -> Array:
+        for mirror in self._reflections(coefficients.dtype, skipped):
+            coefficients = _reflect(coefficients, mirror)
         return coefficients[..., 2:]
 
     def _entries(self, x: Array, derivative: int, intercept: bool) -> tuple[Array, Array]:
         skipped = int(not intercept)
         columns, values = self.bspline_entries(x, derivative)
         columns, values = columns - skipped, jnp.where(columns < skipped, 0, values)
-        first, second = self.reflections(x.dtype, skipped)
+        first, second = self._reflections(x.dtype, skipped)
 
         def along(mirror: Array) -> Array:
             return (lookup(mirror[None], jnp.maximum(columns, 0)) * values).sum(axis=0)
@@ -75,18 +82,18 @@ class NaturalBasis(Basis):
             jnp.concatenate([values, -changes]),
         )
 
-    def reflections(self, dtype: DTypeLike, skipped: int) -> tuple[Array, Array]:
+    def _reflections(self, dtype: DTypeLike, skipped: int) -> tuple[Array, Array]:
         """The vectors m of the reflections `I - m m'`, without `skipped` leading B-splines."""
         knot_vector, _ = self.padded_knots(dtype)
         start = knot_vector[..., :1]
         unitless = (knot_vector - start) / (knot_vector[..., -1:] - start)
         curvature = local_values(unitless, 3, domain_of(unitless, 3), derivative=2)
-        conditions = spread_columns(*curvature, self.size + 2)[..., skipped:]
+        conditions = dense_rows(*curvature, self.size + 2)[..., skipped:]
         first = _mirror(conditions[..., 0, :], 0)
-        return first, _mirror(reflect(conditions[..., 1, :], first), 1)
+        return first, _mirror(_reflect(conditions[..., 1, :], first), 1)
 
 
-def reflect(vector: Array, mirror: Array) -> Array:
+def _reflect(vector: Array, mirror: Array) -> Array:
     return vector - mirror * (mirror * vector).sum(axis=-1, keepdims=True)
 
 

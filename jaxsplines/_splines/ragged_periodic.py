@@ -5,7 +5,7 @@ from jax import Array
 
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._data.pytrees import pytree
-from jaxsplines._solve.ragged_periodic import RaggedCycle
+from jaxsplines._solve.ragged_periodic import RaggedPeriodicSpace
 from jaxsplines._splines.bsplines import PeriodicBasis
 from jaxsplines._splines.spline import Spline
 
@@ -15,8 +15,8 @@ class RaggedPeriodicBasis(PeriodicBasis):
     """A `PeriodicBasis` in which a knot on the right end is spare, and its column zero."""
 
     @property
-    def space(self) -> RaggedCycle:
-        return RaggedCycle(self.degree, self.n_knots + 1, ends="periodic")
+    def space(self) -> RaggedPeriodicSpace:
+        return RaggedPeriodicSpace(self.degree, self.n_knots + 1, ends="periodic")
 
     def from_bsplines(self, coefficients: Array) -> Spline:
         failed, dtype = jnp.isnan(coefficients[..., :1]), coefficients.dtype

@@ -71,6 +71,10 @@ class TruncatedPowerBasis(Basis):
         knots, rank = self.layout(dtype), coefficients.ndim - 1
         return map_series(kernel, *knots, coefficients, rank=rank, dtype=dtype)
 
+    def split_intercept(self, coefficients: Array) -> tuple[Array, Array]:
+        own = self.own_coefficients(coefficients)
+        return own[..., :1], own[..., 1:]
+
     def layout(self, dtype: DTypeLike) -> Knots:
         origin = lax.stop_gradient(jnp.asarray(self.known_axis.origin))
         return super().layout(dtype)._replace(origin=origin)

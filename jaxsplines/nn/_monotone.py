@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._backend.arithmetic import bisect, clamp, divide_or_zero, pad_axis
+from jaxsplines._backend.arithmetic import bisect, clamp, divide_or_zero, ends_of, pad_axis
 from jaxsplines._bspline.evaluation import domain_of, evaluate
 from jaxsplines._bspline.tails import Tails
 
@@ -56,7 +56,7 @@ class Monotone(NamedTuple):
         """Solve `self(x) = y` for `(..., m)` y. Derivatives come from that equation."""
         domain = domain_of(self.knot_vector, self.degree)
         coefficients = self.coefficients
-        ends = coefficients[..., :: coefficients.shape[-1] - 1]
+        ends = ends_of(coefficients)
         missing = jnp.isnan(y)
         y = jnp.where(missing, 0, y)
         beyond, within = _excess(y, ends), clamp(y, ends[..., :1], ends[..., 1:])

@@ -108,9 +108,11 @@ def test_mistakes_say_what_to_do(saved):
 
 def test_counts_with_an_offset_are_drawn_as_rates_beside_their_curve(saved):
     data = saved["with data"].estimate.data._replace(offset=np.log([[10.0]]))
+    events = np.round(5 * np.abs(data.y))
+    data = data._replace(y=events)
     counts = js.Fit(replace(saved["counts"].estimate, data=data), saved["counts"].kept)
     data = plot.curve(counts[[0]], level=None).lines[1]
-    assert_close(data.get_ydata(), Y / 10, 1e-6)
+    assert_close(data.get_ydata(), events[0] / 10, 1e-6)
 
 
 def test_terms_show_curves_and_levels(saved):
