@@ -67,13 +67,13 @@ def _add_up(pieces: Array, slots: np.ndarray, size: int) -> Array:
 
     Each slot fetches its few pieces, since a scatter would need atomic additions on a GPU.
     """
+    if not slots.size:
+        return jnp.zeros((size, pieces.shape[-1]), pieces.dtype)
     pieces = jnp.broadcast_to(pieces, (*slots.shape, pieces.shape[-1])).reshape(slots.size, -1)
     slots = slots.ravel()
     order = np.argsort(slots, kind="stable").astype(np.int32)
     bounds = np.searchsorted(slots[order], np.arange(size + 1))
     places = bounds[:-1] + np.arange(np.diff(bounds).max(initial=1))[:, None]
-    if not slots.size:
-        return jnp.zeros((size, pieces.shape[-1]), pieces.dtype)
     fetched = lookup_rows(pieces, order.take(places, mode="clip"))
     return add_rows(jnp.where((places < bounds[1:])[..., None], fetched, 0))
 

@@ -167,6 +167,16 @@ def test_a_gap_does_not_rule_out_the_knots_that_the_rest_needs(rng):
     assert_close(chosen.scores[1], 200 * rss / (200 - 18) ** 2, rtol=1e-4)
 
 
+def test_a_periodic_choice_crosses_a_gap_as_fit_does(x64):
+    x = np.linspace(0, 0.4, 50)
+    y = np.sin(2 * np.pi * x)
+    basis = js.PeriodicBasis([0.1, 0.2, 0.3, 0.45, 0.5, 0.58, 0.7, 0.75, 0.95], domain=(0, 1))
+    with pytest.warns(js.FitWarning, match="RANK_DEFICIENT"):
+        chosen, direct = js.select(x, y, [basis]).fit, js.fit(x, y, basis)
+    grid = np.linspace(0, 1, 41)
+    assert_close(chosen(grid), direct(grid), 1e-4)
+
+
 def test_periodic_candidates_keep_their_smoothness_at_the_seam(rng):
     hours = rng.uniform(0, 24, (3, 80))
     y = np.cos(np.arange(3)[:, None] * hours * np.pi / 12) + 0.1 * rng.normal(size=hours.shape)
