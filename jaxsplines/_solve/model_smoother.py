@@ -47,7 +47,7 @@ class ModelSmoother(Smoother):
         self.log_unit = self.equations.log_unit[self.chosen]
         self.given = problem.strength + jnp.zeros_like(self.range.lower)
 
-        # One factored serves every strength, which keeps the criterion smooth.
+        # One judgement of rank serves every strength, which keeps the criterion smooth.
         moderate = self._strengths(jnp.exp(jnp.minimum(self.upper, self.lower + _LOG_RANK_RANGE)))
         arrays = lax.stop_gradient((self.first.gram, moderate))
         factored = factor_with_bridge(self.equations, *arrays, self.failed)
