@@ -49,6 +49,14 @@ class Results(NamedTuple):
     sums: Sums
 
 
+class _BlockDesign(DenseDesign):
+    """It keeps its blocks, since centring them again would take another pass over the rows."""
+
+    def __init__(self, blocks: list[Block], weights_are_shared: bool) -> None:
+        super().__init__(dense.side_by_side([b.columns() for b in blocks]), weights_are_shared)
+        self.blocks = blocks
+
+
 @dataclasses.dataclass(frozen=True)
 class AdditiveModel(Model):
     """The kinds of the terms. It omits their names, so that new names never recompile."""
@@ -61,16 +69,17 @@ class AdditiveModel(Model):
     def degree(self) -> int:
         return max(self.degrees)
 
-    def design(self, inputs: Inputs, used: Array) -> DenseDesign:
-        matrix = dense.side_by_side([block.columns() for block in self._blocks(inputs)])
-        return DenseDesign(matrix, self.family.is_quadratic and len(inputs.points.weights) == 1)
+    def design(self, inputs: Inputs, used: Array) -> _BlockDesign:
+        shared = self.family.is_quadratic and len(inputs.points.weights) == 1
+        return _BlockDesign(self._blocks(inputs), shared)
 
     def equations(self, inputs: Inputs) -> DenseEquations:
         return DenseEquations([block.matrices() for block in self._blocks(inputs)])
 
     def results(self, optimum: Optimum) -> Results:
         loss, unknowns = optimum.loss, optimum.unknowns
-        blocks = [block.to_bsplines() for block in self._blocks(optimum.inputs)]
+        assert isinstance(loss.design, _BlockDesign)
+        blocks = [block.to_bsplines() for block in loss.design.blocks]
         to_bsplines = dense.block_diagonal(blocks, corner=1)
         return Results(
             dense.multiply(to_bsplines, unknowns.at[0].add(optimum.screening.level)).T,
