@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsplines._additive.terms import bspline_values
-from jaxsplines._backend.arithmetic import divide_or_zero, einsum
+from jaxsplines._backend.arithmetic import add_rows, divide_or_zero, einsum, take
+from jaxsplines._backend.fusion import materialise
 from jaxsplines._linalg import banded
 from jaxsplines._solve.bridge import bridge_penalty
 from jaxsplines._solve.dense_equations import TermMatrices
+from jaxsplines._solve.design import SpanDesign
 from jaxsplines._solve.roughness import Roughness
 from jaxsplines._splines.basis import Basis
 
@@ -29,17 +30,17 @@ class Block:
         self, basis: Basis, roughness: Roughness | None, x: Array, counted: Array | None
     ) -> None:
         space, knots = basis.space, basis.layout(x.dtype)
-        self.space, self.breaks, self.bsplines = space, knots.breaks, bspline_values(basis, x)
+        self.space, self.breaks = space, knots.breaks
+        self.design = SpanDesign(space, knots.breaks, jnp.where(jnp.isfinite(x), x, 0))
         self.penalty = None if roughness is None else roughness.on(space, knots)
         self.means = None
         if counted is not None:
-            totals = (counted[..., None] * self.bsplines).sum(axis=1)
-            self.means = divide_or_zero(totals, counted.sum(axis=1, keepdims=True))
+            self.means = divide_or_zero(self.design.project(counted), counted.sum(axis=1)[None])
 
         used = ~space.idle(self.breaks)
         if self.penalty is None and self.means is not None:
             # If a B-spline with few points were dropped, the rest would nearly add up to 1.
-            dropped = jnp.where(used, space.unknowns(self.means.T), -jnp.inf).argmax(axis=0)
+            dropped = jnp.where(used, self.means, -jnp.inf).argmax(axis=0)
         else:
             dropped = used.argmax(axis=0)
         own = jnp.arange(space.size - 1)[:, None]
@@ -57,17 +58,23 @@ class Block:
 
     def to_bsplines(self) -> Array:
         """`(series, bspline_count, size - 1)`: the B-spline coefficients of each direction."""
-        matrix = jax.vmap(self.space.bspline_coefficients, (0, None))(
-            self.directions, self.breaks
-        ).T
-        if self.means is None:
-            return matrix
-        # B-splines add up to 1, so a constant comes off their coefficients.
-        return matrix - (self.means[..., None] * matrix).sum(axis=1, keepdims=True)
+        convert = jax.vmap(self.space.bspline_coefficients, (0, None))
+        return convert(self._centred(), self.breaks).T
 
     def columns(self) -> Array:
         """`(series, n, size - 1)`: the term's part of the design."""
-        return einsum("snb,sbc->snc", self.bsplines, self.to_bsplines())
+        tables = materialise(jax.vmap(self.design.polynomials, 0, -1)(self._centred()))
+        span = self.design.span[..., None]
+        return add_rows(
+            term[..., None] * take(table.swapaxes(0, 1), span, axis=1)
+            for term, table in zip(self.design.terms(), tables, strict=True)
+        )
+
+    def _centred(self) -> Array:
+        """The directions less their means, which come off each unknown as the basis sums to 1."""
+        if self.means is None:
+            return self.directions
+        return self.directions - (self.directions * self.means[None]).sum(axis=1, keepdims=True)
 
     def matrices(self) -> TermMatrices:
         """The penalty and the bridge, on the term's own unknowns."""

@@ -7,6 +7,7 @@ import dataclasses
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -52,8 +53,8 @@ class Results(NamedTuple):
 class _BlockDesign(DenseDesign):
     """It keeps its blocks, since centring them again would take another pass over the rows."""
 
-    def __init__(self, blocks: list[Block], weights_are_shared: bool) -> None:
-        super().__init__(dense.side_by_side([b.columns() for b in blocks]), weights_are_shared)
+    def __init__(self, blocks: list[Block]) -> None:
+        super().__init__(dense.side_by_side([b.columns() for b in blocks]))
         self.blocks = blocks
 
 
@@ -70,8 +71,10 @@ class AdditiveModel(Model):
         return max(self.degrees)
 
     def design(self, inputs: Inputs, used: Array) -> _BlockDesign:
-        shared = self.family.is_quadratic and len(inputs.points.weights) == 1
-        return _BlockDesign(self._blocks(inputs), shared)
+        return _BlockDesign(self._blocks(inputs))
+
+    def shares_gram(self, inputs: Inputs) -> bool:
+        return all(len(leaf) == 1 for leaf in jax.tree.leaves(inputs.layout))
 
     def equations(self, inputs: Inputs) -> DenseEquations:
         return DenseEquations([block.matrices() for block in self._blocks(inputs)])

@@ -16,9 +16,7 @@ T = TypeVar("T")
 
 # At default precision, NVIDIA GPUs contract float32 with 10 mantissa bits.
 einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
-_take = functools.partial(
-    jnp.take_along_axis, mode="promise_in_bounds", wrap_negative_indices=False
-)
+take = functools.partial(jnp.take_along_axis, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 @jax.jit
@@ -69,7 +67,7 @@ def ends_of(array: Array) -> Array:
 
 def lookup(table: Array, index: Array) -> Array:
     """Gather `table[..., index]` series by series, for indices that are known to be in range."""
-    return _take(table, index, axis=-1)
+    return take(table, index, axis=-1)
 
 
 def lookup_each(tables: Sequence[Array], index: Array) -> list[Array]:
@@ -80,7 +78,7 @@ def lookup_each(tables: Sequence[Array], index: Array) -> list[Array]:
     if on_cpu():
         return [lookup(table, index) for table in tables]
     rows = lax.optimization_barrier(jnp.stack(jnp.broadcast_arrays(*tables), axis=-1))
-    return list(jnp.unstack(_take(rows, index[..., None], axis=-2), axis=-1))
+    return list(jnp.unstack(take(rows, index[..., None], axis=-2), axis=-1))
 
 
 def lookup_rows(table: Array, index: ArrayLike) -> Array:

@@ -59,7 +59,7 @@ def recurrence(
         row = next_row(rows, latest)
         return [row, *latest[:-1]], jnp.stack(row)
 
-    if not on_cpu():
+    if columns == 1 or not on_cpu():
         start: list[Row] = [[zero] * columns] * depth
         return scan(in_registers, start, inputs, reverse=reverse)[1]
 

@@ -29,6 +29,7 @@ from jaxsplines._backend.arithmetic import (
     pad_axis,
 )
 from jaxsplines._backend.loops import Row, recurrence
+from jaxsplines._backend.tuning import on_cpu
 
 # A pivot below this share of its diagonal entry is float64 rounding error, and counts as zero.
 _LEAST_RELATIVE_PIVOT = 2.0**-52
@@ -65,12 +66,14 @@ def add_up_band(blocks: Array, columns: np.ndarray, size: int, width: int) -> Ar
 def _add_up(pieces: Array, slots: np.ndarray, size: int) -> Array:
     """Sum `(..., series)` pieces into `(size, series)`, leaving out those whose slot is negative.
 
-    Each slot fetches its few pieces, since a scatter would need atomic additions on a GPU.
+    On a GPU each slot fetches its few pieces, since a scatter would need atomic additions.
     """
     if not slots.size:
         return jnp.zeros((size, pieces.shape[-1]), pieces.dtype)
     pieces = jnp.broadcast_to(pieces, (*slots.shape, pieces.shape[-1])).reshape(slots.size, -1)
     slots = slots.ravel()
+    if on_cpu():
+        return jax.ops.segment_sum(pieces, slots, size)
     order = np.argsort(slots, kind="stable").astype(np.int32)
     bounds = np.searchsorted(slots[order], np.arange(size + 1))
     places = bounds[:-1] + np.arange(np.diff(bounds).max(initial=1))[:, None]

@@ -13,14 +13,10 @@ _WEIGHTED_ELEMENTS = Tuned(cpu=0, accelerator=2**26)
 
 
 class DenseDesign:
-    """B as `(series, n, size)`. Its Gram matrices are `(series, size, size)`.
+    """B as `(series, n, size)`. Its Gram matrices are `(series, size, size)`."""
 
-    Args:
-        weights_are_shared: Whether the series' weights differ only where some lack a y.
-    """
-
-    def __init__(self, matrix: Array, weights_are_shared: bool) -> None:
-        self.matrix, self.weights_are_shared = matrix, weights_are_shared
+    def __init__(self, matrix: Array) -> None:
+        self.matrix = matrix
 
     def values(self, unknowns: Array) -> Array:
         return dense.multiply(self.matrix, unknowns).T
@@ -31,21 +27,15 @@ class DenseDesign:
         return dense.multiply(self.matrix.mT, values.T)
 
     def normal_equations(self, weights: Array, values: Array) -> tuple[Array, Array]:
-        if not self.weights_are_shared or len(self.matrix) > 1 or len(weights) == 1:
-            return self._gram(weights), self.project(values)
-        gram = lax.cond(
-            (weights == weights[:1]).all(),
-            lambda: jnp.repeat(self._gram(weights[:1]), len(weights), axis=0),
-            lambda: self._gram(weights),
-        )
-        return gram, self.project(values)
+        def gram(matrix: Array, weights: Array) -> Array:
+            return einsum("ni,nj->ij", matrix * weights[:, None], matrix)
 
-    def _gram(self, weights: Array) -> Array:
         @jax.checkpoint
         def of_series(index: Array) -> Array:
-            matrix, weight = (a[index % len(a)] for a in (self.matrix, weights))
-            return einsum("ni,nj->ij", matrix * weight[:, None], matrix)
+            return gram(*(a[index % len(a)] for a in (self.matrix, weights)))
 
-        series = jnp.arange(max(len(self.matrix), len(weights)))
-        together = _WEIGHTED_ELEMENTS() // self.matrix[0].size
-        return lax.map(of_series, series, batch_size=together or None)
+        series = max(len(self.matrix), len(weights))
+        if series == 1:  # A loop would need its own copy of the design.
+            return gram(self.matrix[0], weights[0])[None], self.project(values)
+        together = _WEIGHTED_ELEMENTS() // self.matrix[0].size or None
+        return lax.map(of_series, jnp.arange(series), batch_size=together), self.project(values)

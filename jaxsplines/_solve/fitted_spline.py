@@ -124,8 +124,8 @@ def _sums_jvp(model: SplineModel, primals: PyTree, tangents: PyTree) -> tuple[Su
         if moves is None or not knot_slopes.moments_suffice(model.space):
             return change_in(sums_at, inputs, changes)
         fitted = FittedSpline(model, inputs, coefficients, status)
-        design, (_, _, y, weights, _) = model.span_design(inputs, fitted.screening), fitted.loss
-        moments = design.moments(weights, weights * y)
+        design, loss = model.span_design(inputs, fitted.screening), fitted.loss
+        moments = design.moments(loss.weights, loss.weights * loss.y)
         change = change_in(sums_at, inputs, changes._replace(layout=None))
         by_knots = knot_slopes.rss_change(design, *moments, fitted.unknowns, moves)
         squares = change.residual_squares + by_knots / unit**2

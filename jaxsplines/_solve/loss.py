@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxsplines._solve.design import Design
 from jaxsplines._solve.families import Family
@@ -28,6 +29,8 @@ class Loss(NamedTuple):
     y: Array
     weights: Array
     offset: Array | None
+    may_be_alike: bool = False
+    """Whether the series share their design, and their weights too unless some lack a y."""
 
     def link(self, unknowns: Array) -> Array:
         """`B c + offset`. It is 0 at absent points, where its mean might overflow."""
@@ -46,14 +49,12 @@ class Loss(NamedTuple):
     def gram(self, unknowns: Array) -> Array:
         """Half the Hessian of the deviance."""
         weights = self.weights * self.family.expand(self.y, self.link(unknowns)).curvature
-        return self.design.normal_equations(weights, jnp.zeros_like(weights))[0]
+        return self._normal_equations(weights, jnp.zeros_like(weights))[0]
 
     def near(self, unknowns: Array) -> Quadratic:
         """The deviance to second order, for a step from these unknowns."""
         loss, residual, curvature = self.family.expand(self.y, self.link(unknowns))
-        gram, score = self.design.normal_equations(
-            self.weights * curvature, self.weights * residual
-        )
+        gram, score = self._normal_equations(self.weights * curvature, self.weights * residual)
         least = (self.weights * self.family.least_loss(self.y)).sum(axis=1)
         return Quadratic(2 * ((self.weights * loss).sum(axis=1) - least), score, gram)
 
@@ -78,5 +79,21 @@ class Loss(NamedTuple):
     def working_quadratic(self, unknowns: Array | None = None) -> Quadratic:
         """The normal equations of `working_problem`, for a step from zero."""
         weights, response, deviances = self.working_problem(unknowns)
-        gram, score = self.design.normal_equations(weights, response)
+        gram, score = self._normal_equations(weights, response)
         return Quadratic(deviances.sum(axis=1), score, gram)
+
+    def _normal_equations(self, weights: Array, values: Array) -> tuple[Array, Array]:
+        """One Gram matrix serves all series, if they turn out to be alike."""
+        if not self.may_be_alike or len(weights) == 1:
+            return self.design.normal_equations(weights, values)
+
+        def gram_of(weights: Array) -> Array:
+            return self.design.normal_equations(weights, weights)[0]
+
+        shape = jax.eval_shape(gram_of, weights).shape
+        gram = lax.cond(
+            (weights == weights[:1]).all(),
+            lambda: jnp.broadcast_to(gram_of(weights[:1]), shape),
+            lambda: gram_of(weights),
+        )
+        return gram, self.design.project(values)

@@ -75,6 +75,10 @@ class Model(abc.ABC):
         """The design matrix, given the `(series, n)` mask of the points that count."""
 
     @abc.abstractmethod
+    def shares_gram(self, inputs: Inputs) -> bool:
+        """Whether it pays to form one Gram matrix for series that are weighted alike."""
+
+    @abc.abstractmethod
     def equations(self, inputs: Inputs) -> Equations:
         """The penalties and the bridge, with the linear solver that suits the design."""
 
@@ -106,7 +110,9 @@ class Model(abc.ABC):
         offset = inputs.offset
         if offset is not None:
             offset = jnp.where(jnp.isfinite(offset), offset, 0)
-        return Loss(self.design(inputs, used), self.family, y, weights, offset)
+        alike = self.family.is_quadratic and len(inputs.points.weights) == 1
+        alike = alike and self.shares_gram(inputs)
+        return Loss(self.design(inputs, used), self.family, y, weights, offset, alike)
 
     def first_quadratic(self, inputs: Inputs, screening: Screening, loss: Loss) -> Quadratic:
         """The normal equations at the family's first guess, which are exact for least squares."""

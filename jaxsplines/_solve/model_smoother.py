@@ -84,7 +84,7 @@ class ModelSmoother(Smoother):
 
     def leave_one_out(self, strength: Array) -> Array:
         state, inverse = self._first_solution(self._prior(strength))
-        design, _, y, weights, _ = self.loss
+        design, y, weights = self.loss.design, self.loss.y, self.loss.weights
         factors, _ = leave_one_out_factors(leverages(design, inverse.trace, weights))
         return (weights * (factors * (y - design.values(state[0]))) ** 2).sum(axis=1)
 

@@ -1,12 +1,17 @@
 """The model of one spline: a space, with any family, any penalty and any constraint."""
 
 import dataclasses
+import functools
 import math
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 from jaxsplines._backend.long_series import sum_over_segments
+from jaxsplines._backend.tangents import any_change, change_in, changing
 from jaxsplines._bspline.space import Space
 from jaxsplines._data.points import Points, Screening
 from jaxsplines._solve import knot_slopes
@@ -48,6 +53,10 @@ class SplineModel(Model):
         x, breaks = inputs.points.x, inputs.layout.breaks
         return len(x) == len(breaks) == 1 and suits_shared_design(self.space, x.shape[1], series)
 
+    def shares_gram(self, inputs: Inputs) -> bool:
+        # Without a constraint, a `SolutionOperator` has already taken the series that are alike.
+        return self.constraint is not None and self.is_dense(inputs, inputs.series)
+
     def design(self, inputs: Inputs, used: Array, series: int | None = None) -> Design:
         breaks = inputs.layout.breaks
         x = inputs.points.finite_x(used, breaks)
@@ -85,12 +94,7 @@ class SplineModel(Model):
     def first_quadratic(self, inputs: Inputs, screening: Screening, loss: Loss) -> Quadratic:
         if not self.family.is_quadratic:
             return loss.working_quadratic()
-
-        # One pass is all that most series need, so a long one never has its whole design made.
-        def of_segment(*points: Array) -> Quadratic:
-            return self.loss(inputs._replace(points=Points(*points)), screening).working_quadratic()
-
-        return sum_over_segments(of_segment, *inputs.points, padding=jnp.nan)
+        return _normal_equations(self, inputs._replace(lam=None), screening)
 
     def score_change(
         self, inputs: Inputs, screening: Screening, unknowns: Array, changes: Inputs
@@ -108,3 +112,34 @@ class SplineModel(Model):
             inputs, screening, unknowns, changes._replace(layout=None)
         )
         return quadratic, by_knots + by_points
+
+
+def _in_one_pass(model: SplineModel, inputs: Inputs, screening: Screening) -> Quadratic:
+    """Least squares' normal equations. A long series never has its whole design made for them."""
+
+    def of_segment(*points: Array) -> Quadratic:
+        return model.loss(inputs._replace(points=Points(*points)), screening).working_quadratic()
+
+    return sum_over_segments(of_segment, *inputs.points, padding=jnp.nan)
+
+
+_normal_equations = jax.custom_jvp(_in_one_pass, nondiff_argnums=(0,))
+
+
+@functools.partial(_normal_equations.defjvp, symbolic_zeros=True)
+def _normal_equations_jvp(
+    model: SplineModel, primals: tuple[Inputs, Screening], tangents: tuple[Inputs, Screening]
+) -> tuple[Quadratic, Quadratic]:
+    """One pass makes both sums, which must not hide that y leaves the Gram matrix alone."""
+    (inputs, screening), changes = primals, changing(tangents[0])
+    quadratic = _normal_equations(model, inputs, screening)
+    if any_change(changes._replace(points=changes.points._replace(y=None))):
+        return quadratic, change_in(lambda a: _in_one_pass(model, a, screening), inputs, changes)
+
+    def parts_with_y(inputs: Inputs) -> tuple[Array, Array]:
+        loss = model.loss(inputs, screening)
+        _, response, deviances = loss.working_problem()
+        return deviances.sum(axis=1), loss.design.project(response)
+
+    constant: Any = SymbolicZero(jax.typeof(quadratic.gram))
+    return quadratic, Quadratic(*change_in(parts_with_y, inputs, changes), constant)
