@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jaxsplines._additive.block import Block
 from jaxsplines._backend.arithmetic import divide_or_zero, einsum, safe_sqrt
+from jaxsplines._backend.fusion import materialise
 from jaxsplines._backend.series_map import TILE
 from jaxsplines._linalg import dense
 from jaxsplines._solve.dense_design import DenseDesign
@@ -54,7 +55,7 @@ class _BlockDesign(DenseDesign):
     """It keeps its blocks, since centring them again would take another pass over the rows."""
 
     def __init__(self, blocks: list[Block]) -> None:
-        super().__init__(dense.side_by_side([b.columns() for b in blocks]))
+        super().__init__(materialise(dense.side_by_side([b.columns() for b in blocks])))
         self.blocks = blocks
 
 
