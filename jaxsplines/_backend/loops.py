@@ -59,9 +59,16 @@ def recurrence(
         row = next_row(rows, latest)
         return [row, *latest[:-1]], jnp.stack(row)
 
-    if columns == 1 or not on_cpu():
-        start: list[Row] = [[zero] * columns] * depth
+    def in_one_array(latest: Array, rows: Sequence[Array]) -> tuple[Array, Array]:
+        row = jnp.stack(next_row(rows, [list(row) for row in latest]))
+        return jnp.concatenate([row[None], latest[:-1]]), row
+
+    start: list[Row] = [[zero] * columns] * depth
+    if not on_cpu():
         return scan(in_registers, start, inputs, reverse=reverse)[1]
+    if columns == 1:
+        # Substitution is transposed in gradients, which would be slow in place.
+        return scan(in_one_array, jnp.array(start), inputs, reverse=reverse)[1]
 
     # A CPU makes a pass for each array that a step writes, so there the results are the state.
     def in_place(results: Array, item: tuple[Array, Sequence[Array]]) -> tuple[Array, None]:

@@ -29,8 +29,8 @@ class Loss(NamedTuple):
     y: Array
     weights: Array
     offset: Array | None
-    may_be_alike: bool = False
-    """Whether the series share their design, and their weights too unless some lack a y."""
+    alike: Array | None = None
+    """Whether all series have one design and the same weights; None if that is not worth asking."""
 
     def link(self, unknowns: Array) -> Array:
         """`B c + offset`. It is 0 at absent points, where its mean might overflow."""
@@ -84,7 +84,7 @@ class Loss(NamedTuple):
 
     def _normal_equations(self, weights: Array, values: Array) -> tuple[Array, Array]:
         """One Gram matrix serves all series, if they turn out to be alike."""
-        if not self.may_be_alike or len(weights) == 1:
+        if self.alike is None or len(weights) == 1:
             return self.design.normal_equations(weights, values)
 
         def gram_of(weights: Array) -> Array:
@@ -92,7 +92,7 @@ class Loss(NamedTuple):
 
         shape = jax.eval_shape(gram_of, weights).shape
         gram = lax.cond(
-            (weights == weights[:1]).all(),
+            self.alike,
             lambda: jnp.broadcast_to(gram_of(weights[:1]), shape),
             lambda: gram_of(weights),
         )

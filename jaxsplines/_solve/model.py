@@ -110,8 +110,11 @@ class Model(abc.ABC):
         offset = inputs.offset
         if offset is not None:
             offset = jnp.where(jnp.isfinite(offset), offset, 0)
-        alike = self.family.is_quadratic and len(inputs.points.weights) == 1
-        alike = alike and self.shares_gram(inputs)
+        x, _, given = inputs.points
+        alike = None
+        if self.family.is_quadratic and len(x) == len(given) == 1 and self.shares_gram(inputs):
+            possible = Points(x, x, given).present.sum()
+            alike = ((screening.n_points == possible) & ~screening.failed).all()
         return Loss(self.design(inputs, used), self.family, y, weights, offset, alike)
 
     def first_quadratic(self, inputs: Inputs, screening: Screening, loss: Loss) -> Quadratic:
