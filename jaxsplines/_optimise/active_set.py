@@ -12,6 +12,7 @@ References:
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -50,10 +51,7 @@ class Face(NamedTuple):
 
     @classmethod
     def of(cls, problem: BandedQuadratic, bound: Array) -> "Face":
-        if problem.discount is None:
-            return cls(bound, _sweep(problem.band, problem.mix, bound, [])[0], None)
-        factor, [(response, _)] = _sweep(problem.band, problem.mix, bound, [problem.discount])
-        return cls(bound, factor, response * lax.rsqrt(_remainder(problem.discount, response)))
+        return _factorise(problem, bound, [])[0]
 
     def solve(self, load: Array) -> Array:
         """The minimum of `v' matrix v / 2 - load' v` on the face."""
@@ -76,19 +74,27 @@ def _remainder(discount: Array, response: Array) -> Array:
     return jnp.where(remainder > 0, remainder, 1)
 
 
-def _minimum_on_face(problem: BandedQuadratic, load: Array, bound: Array) -> tuple[Array, Array]:
-    """The minimum, and the *room*: how far inside its inequality each coordinate would go alone.
+def _factorise(
+    problem: BandedQuadratic, bound: Array, loads: list[Array]
+) -> tuple[Face, list[tuple[Array, Array]]]:
+    """The face, and for each load the minimum on it with the *room* that it leaves.
 
-    That is the slack where it is free, and a negative multiple of the Lagrange multiplier where it
-    is bound.
+    The room is how far inside its inequality each coordinate would go alone. That is the slack
+    where it is free, and a negative multiple of the Lagrange multiplier where it is bound.
     """
     band, discount, side, mix = problem
     if discount is None:
-        [(minimum, room)] = _sweep(band, mix, bound, [load])[1]
-        return minimum, side * room
-    (minimum, room), (response, more_room) = _sweep(band, mix, bound, [load, discount])[1]
-    share = (discount * minimum).sum(axis=0, keepdims=True) / _remainder(discount, response)
-    return minimum + share * response, side * (room + share * more_room)
+        factor, minima = _sweep(band, mix, bound, loads)
+        return Face(bound, factor, None), [(minimum, side * room) for minimum, room in minima]
+    factor, (*minima, (response, more_room)) = _sweep(band, mix, bound, [*loads, discount])
+    remainder = _remainder(discount, response)
+
+    def discounted(minimum: Array, room: Array) -> tuple[Array, Array]:
+        share = (discount * minimum).sum(axis=0, keepdims=True) / remainder
+        return minimum + share * response, side * (room + share * more_room)
+
+    face = Face(bound, factor, response * lax.rsqrt(remainder))
+    return face, [discounted(*pair) for pair in minima]
 
 
 class _Search(NamedTuple):
@@ -101,8 +107,8 @@ class _Search(NamedTuple):
     """The descent's last minimum on a face that lay in the cone."""
 
 
-def optimal_face(problem: BandedQuadratic, load: Array, applies: Array) -> tuple[Array, Array]:
-    """Which inequalities bind at the minimum over the cone, and whether the search ended.
+def optimal_face(problem: BandedQuadratic, load: Array, applies: Array) -> tuple[Face, Array]:
+    """The face that holds the minimum over the cone, with no gradient; and whether it was found.
 
     The first steps exchange every inequality that is wrong, which nearly always ends the
     search but may cycle. The later ones descend within the cone, which cannot.
@@ -114,14 +120,18 @@ def optimal_face(problem: BandedQuadratic, load: Array, applies: Array) -> tuple
     zeros = jnp.zeros(jnp.broadcast_shapes(load.shape, problem.band[:, 0].shape))
     limit = _EXCHANGES + _MOST_STEPS_PER_UNKNOWN * len(zeros)
 
-    def step(search: _Search) -> _Search:
-        search = search._replace(steps=search.steps + 1)
-        arguments = search, applies, *_minimum_on_face(problem, load, search.bound)
-        return lax.cond(search.steps <= _EXCHANGES, _exchange, _descend, *arguments)
+    def step(carry: tuple[_Search, Face | None]) -> tuple[_Search, Face]:
+        search = carry[0]._replace(steps=carry[0].steps + 1)
+        face, [found] = _factorise(problem, search.bound, [load])
+        exchanging = search.steps <= _EXCHANGES
+        return lax.cond(exchanging, _exchange, _descend, search, applies, *found), face
 
     start = _Search(jnp.int32(0), zeros > 0, zeros[0] > 0, zeros, zeros + jnp.inf)
-    search = lax.while_loop(lambda search: ~search.done.all() & (search.steps < limit), step, start)
-    return search.bound, search.done
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, (start, None))[1])
+    search, face = lax.while_loop(
+        lambda carry: ~carry[0].done.all() & (carry[0].steps < limit), step, (start, blank)
+    )
+    return face, search.done
 
 
 def _exchange(search: _Search, applies: Array, minimum: Array, room: Array) -> _Search:

@@ -93,12 +93,13 @@ class ConeEquations(BandedEquations):
                 averaging = divide_or_zero(pull, pull.sum(axis=0, keepdims=True))
                 discount = cone.load(averaging * safe_sqrt(strength * pull.sum(axis=0))[None])
         problem = BandedQuadratic(cone.band(matrix), discount, cone.side, cone.mix)
-        held, found = prior.held, jnp.array(True)
-        if held is None:
-            held, found = optimal_face(problem, cone.load(quadratic.score), cone.applies)
-        dimension = self.dimension - held.sum(axis=0, dtype=jnp.int32)
+        if prior.held is None:
+            face, found = optimal_face(problem, cone.load(quadratic.score), cone.applies)
+        else:
+            face, found = Face.of(problem, prior.held), jnp.array(True)
+        dimension = self.dimension - face.bound.sum(axis=0, dtype=jnp.int32)
         status = flag(~found, Status.NOT_CONVERGED)
-        return ConeInverse(cone, Face.of(problem, held), share, averaging, dimension, status)
+        return ConeInverse(cone, face, share, averaging, dimension, status)
 
     def newton_step(self, near: Quadratic, prior: Prior, state: Array) -> tuple[Array, ConeInverse]:
         # The new face need not hold the old state, but every face holds zero.
