@@ -133,7 +133,7 @@ def _normal_equations_jvp(
     """One pass makes both sums, which must not hide that y leaves the Gram matrix alone."""
     (inputs, screening), changes = primals, changing(tangents[0])
     quadratic = _normal_equations(model, inputs, screening)
-    if any_change(changes._replace(points=changes.points._replace(y=None))):
+    if any_change(changes.layout, changes.points.x, changes.points.weights):
         return quadratic, change_in(lambda a: _in_one_pass(model, a, screening), inputs, changes)
 
     def parts_with_y(inputs: Inputs) -> tuple[Array, Array]:
