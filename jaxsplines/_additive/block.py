@@ -59,22 +59,24 @@ class Block:
     def to_bsplines(self) -> Array:
         """`(series, bspline_count, size - 1)`: the B-spline coefficients of each direction."""
         convert = jax.vmap(self.space.bspline_coefficients, (0, None))
-        return convert(self._centred(), self.breaks).T
+        # B-splines add up to 1, so a constant comes off their coefficients.
+        return convert(self.directions, self.breaks).T - self._levels()
 
     def columns(self) -> Array:
         """`(series, n, size - 1)`: the term's part of the design."""
-        tables = materialise(jax.vmap(self.design.polynomials, 0, -1)(self._centred()))
+        tables = materialise(jax.vmap(self.design.polynomials, 0, -1)(self.directions))
         span = self.design.span[..., None]
-        return add_rows(
+        parts = (
             term[..., None] * take(table.swapaxes(0, 1), span, axis=1)
             for term, table in zip(self.design.terms(), tables, strict=True)
         )
+        return add_rows(parts) - self._levels()
 
-    def _centred(self) -> Array:
-        """The directions less their means, which come off each unknown as the basis sums to 1."""
+    def _levels(self) -> Array | int:
+        """`(series, 1, size - 1)`: what comes off each direction to centre it."""
         if self.means is None:
-            return self.directions
-        return self.directions - (self.directions * self.means[None]).sum(axis=1, keepdims=True)
+            return 0
+        return (self.directions * self.means[None]).sum(axis=1).T[:, None]
 
     def matrices(self) -> TermMatrices:
         """The penalty and the bridge, on the term's own unknowns."""
