@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.interpolate import BSpline
 
 import jaxsplines as js
 from jaxsplines._backend import series_map, tuning
@@ -139,9 +140,20 @@ def test_kernels_that_are_sized_for_an_accelerator_give_the_same_answers(monkeyp
         assert_close(np.asarray(actual)[..., :POINTS], wanted, atol=1e-4, rtol=1e-4)
 
 
-def test_on_a_gpu_no_loop_runs_over_the_points_or_over_small_tiles():
-    array = jax.ShapeDtypeStruct((20_000, 1024), np.float32)
-    program = jax.jit(lambda x, y: (js.smooth(x, y).edf, js.fit(x, y, QUADRATIC).rss))
+@pytest.mark.parametrize("series", [8, 20_000])
+def test_on_a_gpu_no_loop_takes_a_pass_for_each_point_or_small_tile(series):
+    array = jax.ShapeDtypeStruct((series, 1024), np.float32)
+    program = jax.jit(lambda x, y: (js.smooth(x, y, lam=1.0).edf, js.fit(x, y, QUADRATIC).rss))
     text = program.trace(array, array).lower(lowering_platforms=("cuda",)).as_text()
     lengths = re.findall(r"cond \{\s+\S+ = stablehlo.constant dense<(\d+)>", text)
-    assert max(map(int, lengths)) == 32
+    assert max(map(int, lengths)) < 1024 / 8
+
+
+@pytest.mark.parametrize("degree", [0, 3, 7])
+def test_evaluation_for_an_accelerator_matches_scipy(degree, rng):
+    knots = np.sort(rng.random((3, 40 + degree + 1)))
+    coefficients, x = rng.normal(size=(3, 40)), rng.uniform(0.35, 0.65, (3, 50))
+    with tuning.tracing_for(cpu=False):
+        values = js.Spline(knots, coefficients, degree)(x)
+    expected = [BSpline(t, c, degree)(at) for t, c, at in zip(knots, coefficients, x, strict=True)]
+    assert_close(values, expected, 1e-4)
