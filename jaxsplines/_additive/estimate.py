@@ -12,6 +12,7 @@ from jaxsplines._additive.model import AdditiveModel, Results, Table
 from jaxsplines._additive.terms import Label, by_term
 from jaxsplines._backend.arithmetic import add_rows
 from jaxsplines._data.arrays import AnyArray
+from jaxsplines._data.axis import Axis
 from jaxsplines._data.columns import Column
 from jaxsplines._data.points import Data, Points
 from jaxsplines._data.pytrees import pytree, remembered, static
@@ -97,8 +98,9 @@ def solve_additive(
     data: Rows,
     given: Lams,
     rounded_from: tuple[Array, ...],
+    level: Axis,
 ) -> AdditiveEstimate:
-    """Fit the model, without reporting. `rounded_from` is as in each column's `Task`."""
+    """Fit the model, without reporting. `rounded_from` and `level` are as in a `Task`."""
     model = AdditiveModel(
         family,
         degrees=tuple(basis.degree for basis in table.bases),
@@ -109,7 +111,7 @@ def solve_additive(
         model, criterion, table, data, given, rounded_from
     )
     fields = results._asdict() | {"family": family, "lams": lams, "labels": labels, "data": data}
-    return AdditiveEstimate(status, edf, n_points, bases=table.bases, **fields)
+    return AdditiveEstimate(status, edf, n_points, level=level, bases=table.bases, **fields)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -31,6 +31,7 @@ from jaxsplines._data.columns import (
     is_missing,
     value_or_column,
 )
+from jaxsplines._data.level import split_level
 from jaxsplines._data.report import report
 from jaxsplines._data.samples import as_samples
 from jaxsplines._fit.task import prepare
@@ -107,10 +108,13 @@ def fit_additive(
         for label, x in zip(labels, positions, strict=True)
     ]
     xs, bases, rounded_from = zip(*placed, strict=True)
+    level, y = split_level(with_rank(y, rank), weights, dtype, free=distribution.is_quadratic)
     rows = Rows(xs, on_device(y), on_device(weights), on_device(offset))
     given = tuple(lam.for_batch(rank, dtype) if (lam := lams.get(name)) else None for name in terms)
     layout = Table(bases, xs, on_device(counted))
-    estimate = solve_additive(distribution, criterion, labels, layout, rows, given, rounded_from)
+    estimate = solve_additive(
+        distribution, criterion, labels, layout, rows, given, rounded_from, level
+    )
     report(estimate.status)
     return AdditiveFit(estimate)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxsplines._additive import rows
@@ -10,6 +11,7 @@ from jaxsplines._additive.fitted_term import Term
 from jaxsplines._additive.inference import Comparison, compare, term_lines
 from jaxsplines._data.arrays import AnyArray
 from jaxsplines._data.columns import Column, Columns, column_of, value_or_column
+from jaxsplines._data.level import with_level
 from jaxsplines._data.pytrees import pytree, remembered, replace, without_shared_axes
 from jaxsplines._results import response, statistics
 from jaxsplines._results.base_fit import BaseFit
@@ -51,7 +53,8 @@ class AdditiveFit(BaseFit):
     @property
     def intercept(self) -> Array:
         """What the `terms` are added to."""
-        return self.estimate.masked(self.estimate.coefficients[..., 0])
+        estimate = self.estimate
+        return with_level(estimate.masked(estimate.coefficients[..., 0]), estimate.level, True)
 
     @property
     def lam(self) -> dict[Hashable, AnyArray]:
@@ -64,9 +67,9 @@ class AdditiveFit(BaseFit):
     @property
     def coefficients(self) -> Array:
         """`(..., size)`: what multiplies the columns of `design(table)`."""
-        return self.estimate.masked(
-            rows.own_coefficients(self.estimate.bases, self.estimate.coefficients)
-        )
+        estimate = self.estimate
+        own = estimate.masked(rows.own_coefficients(estimate.bases, estimate.coefficients))
+        return jnp.concatenate([with_level(own[..., :1], estimate.level), own[..., 1:]], axis=-1)
 
     @property
     def coefficient_names(self) -> tuple[str, ...]:
@@ -153,7 +156,8 @@ class AdditiveFit(BaseFit):
 
     def _values(self, columns: Sequence[AnyArray]) -> Array:
         estimate = self.estimate
-        return rows.values(estimate.bases, columns, estimate.coefficients, estimate.failed)
+        values = rows.values(estimate.bases, columns, estimate.coefficients, estimate.failed)
+        return with_level(values, estimate.level)
 
     def _variance(self, columns: Sequence[AnyArray]) -> Array:
         return rows.variance(self.estimate.bases, columns, self.estimate.spread)

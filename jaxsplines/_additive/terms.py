@@ -111,7 +111,7 @@ def basis_of(term: TermSpec, levels: tuple[Level, ...] | None) -> Basis:
     if levels is not None:
         return BSplineBasis(np.arange(1, len(levels)) - 0.5, 0, domain=(-0.5, len(levels) - 0.5))
     if isinstance(term, Penalized):
-        return term.basis
+        return term.basis.with_linear_tails()
     return term if isinstance(term, Basis) else TruncatedPowerBasis(0, 1)
 
 

@@ -16,8 +16,16 @@ from jaxsplines._bspline.evaluation import domain_of, evaluate
 from jaxsplines._bspline.tails import Tails
 
 
-def antidifferentiate(knot_vector: Array, coefficients: Array, degree: int) -> tuple[Array, Array]:
-    """Compute the antiderivative that is zero at the left end of the domain."""
+def antidifferentiate(
+    knot_vector: Array, coefficients: Array, degree: int, times: int = 1
+) -> tuple[Array, Array]:
+    """Integrate from the left end of the domain, `times` times."""
+    for order in range(degree, degree + times):
+        knot_vector, coefficients = _integral(knot_vector, coefficients, order)
+    return knot_vector, coefficients
+
+
+def _integral(knot_vector: Array, coefficients: Array, degree: int) -> tuple[Array, Array]:
     support = knot_vector[..., degree + 1 :] - knot_vector[..., : -degree - 1]
     # The integral of a B-spline is the length of its support over `degree + 1`.
     areas = pad_axis(coefficients * support / (degree + 1), 1, 0, axis=-1)
@@ -28,7 +36,7 @@ def antidifferentiate(knot_vector: Array, coefficients: Array, degree: int) -> t
 
 
 def insert_knot(
-    knot_vector: Array, coefficients: Array, degree: int, knot: Array
+    knot_vector: Array, coefficients: Array, knot: Array, degree: int
 ) -> tuple[Array, Array]:
     """Add one knot, `(..., 1)`, inside the domain by Boehm's rule. The curve does not change."""
     count = coefficients.shape[-1]

@@ -7,14 +7,25 @@ polynomial form of de Boor (1978), A Practical Guide to Splines.
 All arrays have the same number of leading batch axes, which broadcast.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._backend.arithmetic import add_rows, divide_or_zero, einsum, ends_of, lookup_each
+from jaxsplines._backend.arithmetic import (
+    add_rows,
+    divide_or_zero,
+    einsum,
+    ends_of,
+    lookup,
+    lookup_each,
+)
 from jaxsplines._backend.fusion import materialise
+from jaxsplines._backend.residue import Split, joined, split
+from jaxsplines._backend.series_map import map_series
 from jaxsplines._backend.tuning import for_each_device
 from jaxsplines._bspline.recursion import (
     bezier_extraction,
@@ -60,20 +71,60 @@ def evaluate(
     tails: Tails,
     x: Array,
     derivative: int = 0,
+    residue: Array | None = None,
 ) -> Array:
-    """Evaluate the splines, or a derivative of them, at `(..., m)` points anywhere on the line."""
+    """Evaluate the splines, or a derivative of them, at `(..., m)` points anywhere on the line.
+
+    If the coefficients have a `residue`, derivatives are taken with it, in float64.
+    """
     knot_vector, coefficients, missing = without_nan(knot_vector, coefficients)
-    series = math.prod(coefficients.shape[:-1])
+    domain = domain_of(knot_vector, degree)
+
+    def derived(order: int) -> tuple[Array, Array, int, Array | int]:
+        """A derivative's knot vector, coefficients and degree, and a constant to add to it."""
+        operation = functools.partial(differentiate, degree=degree, times=order)
+        if residue is None:
+            return *operation(knot_vector, coefficients), max(degree - order, 0), 0
+        given = knot_vector, coefficients, residue
+        knots, rounded, rest = in_float64(operation, *given) if order else given
+        level = _level_of(rounded)
+        return knots, joined(rounded - level, rest), max(degree - order, 0), level
 
     def inside(x: Array, order: int) -> Array:
-        shared = math.prod(x.shape[:-1]) == math.prod(knot_vector.shape[:-1]) == 1
-        dense = shared and coefficients.shape[-1] <= min(_MOST_DENSE_COLUMNS, series)
-        by_span = _by_horner if degree <= _HIGHEST_HORNER_DEGREE else _by_bernstein
-        method = _by_matrix_product if dense else by_span
-        return for_each_device(lambda: method(knot_vector, coefficients, degree, x, order))
+        if residue is None:
+            return _in_domain(knot_vector, coefficients, degree, x, order)
+        knots, centred, lower_degree, level = derived(order)
+        return _in_domain(knots, centred, lower_degree, x, 0) + level
 
-    values = extrapolate(inside, domain_of(knot_vector, degree), tails, x, derivative)
-    return jnp.where(missing, jnp.nan, values)
+    def at_ends(order: int) -> Array:
+        # Unlike Horner's rule, this gives an end's own coefficient exactly, which may be zero.
+        knots, centred, lower_degree, level = derived(order)
+        columns, values = local_values(knots, lower_degree, domain)
+        return add_rows(lookup(centred[None], columns) * values) + level
+
+    return jnp.where(missing, jnp.nan, extrapolate(inside, at_ends, domain, tails, x, derivative))
+
+
+def in_float64(
+    operation: Callable[..., tuple[Array, Array]],
+    knot_vector: Array,
+    coefficients: Array,
+    residue: Array | None,
+    *others: Array,
+) -> tuple[Array, Array, Array | None]:
+    """Apply `operation(knot_vector, coefficients, *others)`, whose new knots need no rounding.
+
+    Returns:
+        The new knot vector, and the new coefficients with their residue.
+    """
+    dtype = coefficients.dtype
+
+    def kernel(knots: Array, rounded: Array, residue: Array | None, *others: Array) -> Split:
+        return split(operation(knots, joined(rounded, residue), *others)[1], dtype)
+
+    arrays = knot_vector, coefficients, residue, *others
+    results = map_series(kernel, *arrays, rank=coefficients.ndim - 1, dtype=dtype)
+    return operation(knot_vector, coefficients, *others)[0], *results
 
 
 def extrapolated_values(
@@ -86,7 +137,8 @@ def extrapolated_values(
         return local_values(knot_vector, degree, x[0], order)[1]
 
     columns, _ = local_values(knot_vector, degree, onto_domain(domain, tails, x))
-    return columns, extrapolate(inside, domain[None], tails, x[None], derivative)
+    at_ends = functools.partial(inside, domain[None])
+    return columns, extrapolate(inside, at_ends, domain[None], tails, x[None], derivative)
 
 
 def domain_of(knot_vector: Array, degree: int) -> Array:
@@ -114,6 +166,24 @@ def dense_rows(columns: Array, values: Array, size: int) -> Array:
     return rows
 
 
+def _level_of(coefficients: Array) -> Array:
+    """The first coefficient if the middle and the last are close to it, and else 0."""
+    fixed, half = lax.stop_gradient(coefficients), coefficients.shape[-1] // 2
+    first, middle, last = fixed[..., :1], fixed[..., half : half + 1], fixed[..., -1:]
+    return jnp.where(jnp.abs(middle - first) + jnp.abs(last - first) < jnp.abs(first) / 8, first, 0)
+
+
+def _in_domain(
+    knot_vector: Array, coefficients: Array, degree: int, x: Array, derivative: int
+) -> Array:
+    shared = math.prod(x.shape[:-1]) == math.prod(knot_vector.shape[:-1]) == 1
+    series = math.prod(coefficients.shape[:-1])
+    dense = shared and coefficients.shape[-1] <= min(_MOST_DENSE_COLUMNS, series)
+    by_span = _by_horner if degree <= _HIGHEST_HORNER_DEGREE else _by_bernstein
+    method = _by_matrix_product if dense else by_span
+    return for_each_device(lambda: method(knot_vector, coefficients, degree, x, derivative))
+
+
 def _by_horner(
     knot_vector: Array, coefficients: Array, degree: int, x: Array, derivative: int
 ) -> Array:
@@ -134,9 +204,8 @@ def _by_horner(
 def _by_bernstein(
     knot_vector: Array, coefficients: Array, degree: int, x: Array, derivative: int
 ) -> Array:
-    for _ in range(derivative):
-        knot_vector, coefficients = differentiate(knot_vector, coefficients, degree)
-        degree = max(degree - 1, 0)
+    knot_vector, coefficients = differentiate(knot_vector, coefficients, degree, derivative)
+    degree = max(degree - derivative, 0)
     breaks = domain_breaks(knot_vector, degree)
     window, local = _span_windows(knot_vector, coefficients, degree)
     mixed = add_rows(bezier_extraction(window) * (local - local[:1])[:, None])

@@ -39,13 +39,15 @@ def domain_breaks(knot_vector: Array, degree: int) -> Array:
     return knot_vector[..., degree : knot_vector.shape[-1] - degree]
 
 
-def differentiate(knot_vector: Array, coefficients: Array, degree: int) -> tuple[Array, Array]:
-    """Return the knot vector and coefficients of the derivative, of degree `max(degree - 1, 0)`."""
-    if degree == 0:
-        return knot_vector, jnp.zeros_like(coefficients)
-    support = knot_vector[..., degree + 1 : -1] - knot_vector[..., 1 : -degree - 1]
-    slopes = divide_or_zero(degree * jnp.diff(coefficients), support)
-    return knot_vector[..., 1:-1], slopes
+def differentiate(
+    knot_vector: Array, coefficients: Array, degree: int, times: int = 1
+) -> tuple[Array, Array]:
+    """Return the knot vector and coefficients of a derivative, whose degree is at least 0."""
+    for order in range(degree, max(degree - times, 0), -1):
+        support = knot_vector[..., order + 1 : -1] - knot_vector[..., 1 : -order - 1]
+        coefficients = divide_or_zero(order * jnp.diff(coefficients), support)
+        knot_vector = knot_vector[..., 1:-1]
+    return knot_vector, coefficients if times <= degree else jnp.zeros_like(coefficients)
 
 
 def cox_de_boor(window: Array, arguments: Array, slopes: int | Array = 0) -> tuple[Array, Array]:

@@ -34,6 +34,8 @@ class Space:
     ends: Literal["free", "natural", "periodic"] = "free"
     points_outside: bool = True
     """Whether data may lie beyond the domain."""
+    linear_tails: bool = False
+    """Whether the splines follow their tangents there, and not their end pieces."""
 
     @property
     def bspline_count(self) -> int:

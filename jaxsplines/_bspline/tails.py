@@ -33,6 +33,7 @@ class Tails(NamedTuple):
 
 def extrapolate(
     inside: Callable[[Array, int], Array],
+    at_ends: Callable[[int], Array],
     domain: Array,
     tails: Tails,
     x: Array,
@@ -42,6 +43,7 @@ def extrapolate(
 
     Args:
         inside: Maps `(..., m)` points and an order to that derivative of the pieces.
+        at_ends: Maps an order to that derivative at the ends of the domain, `(..., 2)`.
         domain: `(..., 2)`.
         tails: The rule beyond the domain.
         x: `(..., m)`.
@@ -59,16 +61,17 @@ def extrapolate(
 
     if tails.kind == "taylor":
         beyond = jnp.zeros_like(values)
-        for order in orders:
-            ends = inside(domain, order)
-            power = order - derivative
+        for order in reversed(orders):
+            # A tail that is zero stays so at infinity.
+            distance = jnp.where((beyond == 0) & jnp.isinf(x), 0, x - nearest)
+            ends = at_ends(order)
             term = jnp.where(x < lower, ends[..., :1], ends[..., 1:])
-            beyond += term * (x - nearest) ** power / math.factorial(power)
+            beyond = term + beyond * distance / (order - derivative + 1)
         values = jnp.where((x < lower) | (x > upper), beyond, values)
     elif tails.kind == "periodic":
         period = upper - lower
         for order in orders:
-            ends = inside(domain, order)
+            ends = at_ends(order)
             power = order - derivative
             here, there = (_summed_power(power, (a - lower) / period) for a in (x, nearest))
             values += (ends[..., 1:] - ends[..., :1]) * period**power * (here - there)

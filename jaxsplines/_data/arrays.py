@@ -68,6 +68,8 @@ def _from_host(values: Any, name: str) -> AnyArray:
         if values.dtype.kind in "Mm":
             return values.filled(values.dtype.type("NaT", "s"))
         return np.where(np.ma.getmaskarray(values), np.nan, values.data)
+    if _holds_masks(values):
+        values = [_from_host(item, name) for item in values]
     if getattr(getattr(values, "dtype", None), "tz", None) is not None:
         return np.asarray(values, dtype=f"datetime64[{values.dtype.unit}]")
     try:
@@ -83,6 +85,16 @@ def _from_host(values: Any, name: str) -> AnyArray:
     if hasattr(values, "isna"):
         array = np.where(values.isna(), np.array(None), array)
     return _from_objects(array, name)
+
+
+def _holds_masks(values: object) -> bool:
+    """Whether a nest of lists and tuples holds masked arrays, whose masks NumPy would drop."""
+    if not isinstance(values, list | tuple):
+        return False
+    kinds = set(map(type, values))
+    if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
+        return True
+    return not kinds.isdisjoint((list, tuple)) and any(map(_holds_masks, values))
 
 
 def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
@@ -143,8 +155,9 @@ def with_rank(array: AnyArray, rank: int) -> AnyArray:
 def batch_shape(**arrays: AnyArray | None) -> tuple[int, ...]:
     """Broadcast the shapes of all but the last axes, or raise an error that names the arrays."""
     shapes = {name: array.shape for name, array in arrays.items() if array is not None}
+    batches = {shape[:-1] for shape in shapes.values()}
     try:
-        return np.broadcast_shapes(*(shape[:-1] for shape in shapes.values()))
+        return batches.pop() if len(batches) == 1 else np.broadcast_shapes(*batches)
     except ValueError:
         listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
         raise ValueError(

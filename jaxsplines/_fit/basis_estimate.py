@@ -106,23 +106,26 @@ def fit_in_basis(
         knot_counts: How many knots each series uses, if the rest are parked on the right end.
         given_knots: As for `Task.outcome`.
     """
-    check_constraint(constraint, task.space)
+    space = task.space
+    check_constraint(constraint, space)
     roughness, lam, lam_status, chosen = None, None, None, False
     if smoothing is not None:
         roughness, smoothness = smoothing
         # lam is chosen without the constraint, under which the criteria are not smooth.
-        lam, lam_status = _choose_lam(SplineModel(family, task.space, roughness), task, smoothness)
+        lam, lam_status = _choose_lam(SplineModel(family, space, roughness), task, smoothness)
         chosen = smoothness.for_each_series
-    model = SplineModel(family, task.space, roughness, constraint)
+    model = SplineModel(family, space, roughness, constraint)
     flags = _Flags(knot_counts is not None, given_knots, chosen)
     outcome, binding = _solve(model, flags, task, lam, lam_status)
     return BasisEstimate(
         **outcome._asdict(),
         family=family,
+        level=task.level,
         basis=task.basis,
         data=task.data,
         knot_counts=knot_counts,
         lam=lam,
+        residue=None,
         binding=binding,
         roughness=roughness,
         constraint=constraint,

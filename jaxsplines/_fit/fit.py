@@ -8,6 +8,7 @@ from jaxsplines._results.fit import Fit
 from jaxsplines._results.response import as_response
 from jaxsplines._solve.cones import Constraint
 from jaxsplines._solve.families import FamilyName, as_family
+from jaxsplines._solve.spline_model import has_free_level
 from jaxsplines._splines.basis import Basis
 
 
@@ -50,6 +51,9 @@ def fit(
     """
     distribution = as_family(family)
     y, offset = as_response(y, distribution, offset)
-    estimate = fit_in_basis(prepare(x, y, weights, basis, offset), distribution, constraint)
+    task = prepare(
+        x, y, weights, basis, offset, free_level=has_free_level(distribution, constraint)
+    )
+    estimate = fit_in_basis(task, distribution, constraint)
     report(estimate.status)
     return Fit(estimate)

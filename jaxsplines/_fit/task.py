@@ -15,6 +15,8 @@ from jaxsplines._data.arrays import (
     to_device,
     with_rank,
 )
+from jaxsplines._data.axis import Axis
+from jaxsplines._data.level import split_level
 from jaxsplines._data.points import Data, Screening
 from jaxsplines._data.pytrees import pytree, static
 from jaxsplines._data.samples import as_samples
@@ -40,6 +42,8 @@ class Task:
     basis: Basis
     rounded_from: Array
     """How much larger than its offsets x was when it was rounded to its dtype."""
+    level: Axis
+    """Its origin has been taken off y."""
     points_outside: bool = static()
     """False promises that the domain holds every point, which saves time."""
 
@@ -79,11 +83,18 @@ class Task:
 
 
 def prepare(
-    x: ArrayInput, y: ArrayInput, weights: ArrayInput | None, basis: Basis, offset: AnyArray = None
+    x: ArrayInput,
+    y: ArrayInput,
+    weights: ArrayInput | None,
+    basis: Basis,
+    offset: AnyArray = None,
+    *,
+    free_level: bool = True,
 ) -> Task:
     """Convert and check a fitter's arguments, and place the basis.
 
-    y and `offset` are as `as_response` returns them.
+    y and `offset` are as `as_response` returns them. `free_level` promises that a constant added to
+    y would only add that constant to the fit.
     """
     require_basis(basis)
     x, y, weights = as_samples(x, y, weights)
@@ -97,9 +108,11 @@ def prepare(
     def on_device(array: AnyArray) -> AnyArray:
         return None if array is None else to_device(with_rank(array, rank), dtype)
 
+    y = with_rank(y, rank)
+    level, centred = split_level(y, weights, dtype, free=free_level)
     weights = on_device(weights)
     placed, offsets = basis.place_and_measure(with_rank(x, rank), weights, dtype, y)
-    data = Data(offsets, on_device(y), weights, on_device(offset))
+    data = Data(offsets, on_device(centred), weights, on_device(offset))
     narrow_already = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= 4
     rounded_from = placed.known_axis.origin[..., 0] * narrow_already
-    return Task(data, placed, rounded_from, basis.domain_offsets is not None)
+    return Task(data, placed, rounded_from, level, basis.domain_offsets is not None)

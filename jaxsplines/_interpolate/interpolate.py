@@ -14,6 +14,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import ends_of
+from jaxsplines._backend.fusion import materialise
+from jaxsplines._backend.residue import Split, split
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._bspline.tails import Tails
 from jaxsplines._data.accuracy import largest_overshoot
@@ -35,12 +37,12 @@ from jaxsplines._data.status import Status, flag, has
 from jaxsplines._fit.rounding import flag_coarse_x, flag_crowded_x
 from jaxsplines._interpolate import collocation
 from jaxsplines._interpolate.cubic import cubic_coefficients
-from jaxsplines._interpolate.nodes import Boundary, Nodes, as_nodes, differ
+from jaxsplines._interpolate.nodes import Boundary, Nodes, Tolerance, as_nodes, differ
 from jaxsplines._solve.ragged_periodic import RaggedPeriodicSpace
 from jaxsplines._splines.spline import MAX_DEGREE, TAILS, Spline, spline_on_axis
 
-# Two y count as one value if they differ by less than this many roundings of the largest y.
-_ROUNDINGS = 64
+# Two y count as one if they differ by less than so many roundings of y's range and of its level.
+_ROUNDINGS, _ROUNDINGS_OF_LEVEL = 64, 4
 
 
 def interpolate(
@@ -80,9 +82,11 @@ def interpolate(
     shared = positions.size == positions.shape[-1] < values.size and _is_complete(values)
     method = _Interpolation(degree, boundary, shared, dtype)
     packed = (_pack(array, dtype) for array in (offsets, values))
-    knot_vector, coefficients, status = _interpolate(method, rank, is_traced(values), *packed)
+    knot_vector, (coefficients, residue), status = _interpolate(
+        method, rank, is_traced(values), *packed
+    )
     report(status, where="")
-    return spline_on_axis(axis, knot_vector, coefficients, degree, method.tails)
+    return spline_on_axis(axis, knot_vector, coefficients, degree, method.tails, residue)
 
 
 def _is_complete(y: AnyArray) -> bool:
@@ -127,15 +131,19 @@ class _Interpolation:
             return Tails("taylor", self.degree // 2)
         return TAILS["periodic" if self.boundary == "periodic" else "polynomial"]
 
-    def __call__(self, x: Array, y: Array) -> tuple[Array, Array, Array]:
+    def __call__(self, x: Array, y: Array) -> tuple[Array, Split, Array]:
         """Compute the knot vectors, coefficients and flags of a tile of packed x and y."""
         was_rounded = self.dtype == np.float32 and x.dtype != jnp.uint32
+        given = jnp.finfo(jnp.float64 if y.dtype == jnp.uint32 else self.dtype)
         x, y, limits = _unpack(x), _unpack(y), jnp.finfo(self.dtype)
         if (missing := max(self.degree, 1) + 1 - x.shape[1]) > 0:
             x, y = (jnp.pad(a, ((0, 0), (0, missing)), constant_values=jnp.nan) for a in (x, y))
-        tolerance = _ROUNDINGS * float(limits.eps)
+        tolerance = Tolerance(
+            _ROUNDINGS * float(limits.eps), _ROUNDINGS_OF_LEVEL * float(given.eps)
+        )
         nodes = as_nodes(x, y, shared=self.shared, tolerance=tolerance)
         knot_vector, coefficients = self._solve(nodes)
+        coefficients = materialise(coefficients)
 
         first, last, ends = nodes.y[:, :1], nodes.y[:, -1:], ends_of(nodes.x)
         variance = ((nodes.y - first) ** 2).mean(axis=1, keepdims=True)
@@ -158,16 +166,18 @@ class _Interpolation:
         status = jnp.where(largest > limits.max, jnp.int32(Status.INFINITE_VALUE), status)
         status = jnp.where(nodes.status != 0, nodes.status, status)
         failed = has(status, Status.FAILED)[:, None]
+        # Only a y with more digits than the results has any to keep.
+        residue = split(coefficients, self.dtype)[1] if given.bits == 64 else None
         if not self.shared:
             knot_vector = jnp.where(failed, jnp.nan, knot_vector)
-        return knot_vector, jnp.where(failed, jnp.nan, coefficients), status
+        return knot_vector, (jnp.where(failed, jnp.nan, coefficients), residue), status
 
-    def on_any_tile(self, x: Array, y: Array) -> tuple[Array, Array, Array]:
+    def on_any_tile(self, x: Array, y: Array) -> tuple[Array, Split, Array]:
         """Interpolate traced y, solving once for the whole tile if it turns out to hold no NaN."""
         if not len(x) == 1 < len(y):
             return self(x, y)
 
-        def together() -> tuple[Array, Array, Array]:
+        def together() -> tuple[Array, Split, Array]:
             knot_vector, coefficients, status = dataclasses.replace(self, shared=True)(x, y)
             failed = has(status, Status.FAILED)[:, None]
             return jnp.where(failed, jnp.nan, knot_vector), coefficients, status
@@ -192,7 +202,7 @@ class _Interpolation:
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _interpolate(
     method: _Interpolation, rank: int, traced: bool, x: Array, y: Array
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, Split, Array]:
     length = y.shape[-1] // (2 if y.dtype == jnp.uint32 else 1)
     footprint = length // 2 if method.shared else 2 * length
     over_series = functools.partial(map_series, rank=rank, dtype=method.dtype, footprint=footprint)

@@ -26,14 +26,20 @@ class Nodes(NamedTuple):
         return lookup(self.x, jnp.clip(index, 0, self.x.shape[1] - 1))
 
 
-def as_nodes(x: Array, y: Array, *, shared: bool, tolerance: float) -> Nodes:
+class Tolerance(NamedTuple):
+    """By what shares of y's range and of its size two y at one x may differ."""
+
+    of_range: float
+    of_size: float
+
+
+def as_nodes(x: Array, y: Array, *, shared: bool, tolerance: Tolerance) -> Nodes:
     """Drop absent points, sort the rest, and merge those that repeat.
 
     Args:
         x: `(series, n)`, or one row for all series.
         y: `(series, n)`.
         shared: Promises that y holds no NaN, so that one row of x stays one row.
-        tolerance: By what share of their size two y at one x may differ.
     """
     series, length = max(len(x), len(y)), x.shape[1]
     y = jnp.broadcast_to(y, (series, length))
@@ -47,12 +53,16 @@ def as_nodes(x: Array, y: Array, *, shared: bool, tolerance: float) -> Nodes:
     )
 
 
-def differ(first: Array, second: Array, y: Array, tolerance: float) -> Array:
+def differ(first: Array, second: Array, y: Array, tolerance: Tolerance) -> Array:
     """Mark where `(series, k)` values are further apart than the rounding of y explains."""
-    return jnp.abs(first - second) > tolerance * jnp.abs(y).max(axis=1, keepdims=True)
+    lowest, highest = y.min(axis=1, keepdims=True), y.max(axis=1, keepdims=True)
+    size = jnp.maximum(highest, -lowest)
+    return (
+        jnp.abs(first - second) > tolerance.of_range * (highest - lowest) + tolerance.of_size * size
+    )
 
 
-def _sorted_and_merged(x: Array, y: Array, shared: bool, tolerance: float) -> Nodes:
+def _sorted_and_merged(x: Array, y: Array, shared: bool, tolerance: Tolerance) -> Nodes:
     present = ~jnp.isnan(x) if shared else ~jnp.isnan(x) & ~jnp.isnan(y)
     infinite = (present & (jnp.isinf(x) | jnp.isinf(y))).any(axis=1)
     x, y = _compress(present & jnp.isfinite(x), x, jnp.where(jnp.isfinite(y), y, 0))
@@ -63,7 +73,8 @@ def _sorted_and_merged(x: Array, y: Array, shared: bool, tolerance: float) -> No
 
     x, y = lax.cond(is_ascending(x), lambda: (x, y), sort)
     repeated = (x[:, 1:] == x[:, :-1]) & (x[:, 1:] < jnp.inf)
-    tied = (repeated & differ(y[:, 1:], y[:, :-1], y, tolerance)).any(axis=1)
+    present_y = jnp.where(x < jnp.inf, y, y[:, :1])
+    tied = (repeated & differ(y[:, 1:], y[:, :-1], present_y, tolerance)).any(axis=1)
     x, y = _compress(~pad_axis(repeated, 1, 0, axis=1) & (x < jnp.inf), x, y)
 
     count = (x < jnp.inf).sum(axis=1, keepdims=True, dtype=jnp.int32)

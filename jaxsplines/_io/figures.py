@@ -338,6 +338,7 @@ def _data_of(fit: Fit) -> tuple[np.ndarray, np.ndarray]:
     """The present points, with x in the caller's units, and y at the curve's offset of zero."""
     estimate, family = fit.estimate, fit.estimate.family
     (offsets, y, weights), offset = estimate.points, estimate.require_data("points").offset
+    y = estimate.level.restore(y)
     if offset is not None and not family.is_quadratic:
         y = family.mean(family.link(y) - offset)
     x, shown = (

@@ -42,8 +42,9 @@ _MERGED: dict[str, dict[str, str]] = {
     "LeastSquares": {},
     "PenalisedEstimator": {"weight": "lam", "roughness": "penalty"},
 }
+_BASIS_DEFAULTS = {"continuity": None, "linear_tails": False}
 _FIT_DEFAULTS = {"method": "basis", "family": "gaussian"} | dict.fromkeys(
-    ("penalty", "lam", "constraint", "binding", "history", "shared_modes", "curve")
+    ("penalty", "lam", "constraint", "binding", "history", "shared_modes", "curve", "residue")
 )
 
 
@@ -75,19 +76,20 @@ def _convert(name: str, fields: Node, arrays: Arrays) -> Node:
         return {_MERGED[name].get(key, key): part for key, part in fields.items()}
     if name in _BASES:
         axis = take("axis") or {"origin": None, "dates": False}
-        return _record("basis", {"kind": _BASES[name], "continuity": None}, axis, fields)
+        return _record("basis", {"kind": _BASES[name]}, _BASIS_DEFAULTS, axis, fields)
     match name:
         case "Spline":
-            return _record("spline", take("axis"), take("tails"), fields)
+            return _record("spline", take("axis"), take("tails"), {"residue": None}, fields)
         case "Grid":
             return _record("grid", {"knots": take("fixed"), "knot_params": take("params")}, fields)
         case "Fit":
             data, offset = take("data"), take("offset")
             fields["data"] = data and _record("data", data, {"offset": offset})
+            fields["level"] = _no_level(fields["status"], arrays)
             kept = take("kept") or dict.fromkeys(("sums", "loocv", "posterior"))
             return _record("fit", _FIT_DEFAULTS, take("estimator"), kept, fields)
         case "AdditiveFit":
-            return _additive_fit(fields)
+            return _additive_fit(fields | {"level": _no_level(fields["status"], arrays)})
         case "FamilyEstimator":
             return take("linear") | fields
         case "ConstrainedEstimator":
@@ -124,6 +126,12 @@ def _additive_fit(fields: Node) -> Node:
     fields["data"] = rows and _record("data", {"x": None}, rows)
     fields["loocv"] = fields.pop("kept_loocv")
     return _record("additive_fit", fields)
+
+
+def _no_level(status: Node, arrays: Arrays) -> Node:
+    """A level of zero, with as many batch axes as a fit's status."""
+    shape = (1,) * arrays[status["array"]].ndim + (3,)
+    return _added(np.zeros(shape, np.float32), status, arrays)
 
 
 def _record(name: str, *parts: Node) -> Node:

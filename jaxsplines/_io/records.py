@@ -136,6 +136,7 @@ def _build(record: Record) -> Any:
             return assemble(
                 Spline,
                 coefficients=fields["coefficients"],
+                residue=fields["residue"],
                 knot_offsets=fields["knot_vector"],
                 axis=_axis(fields),
                 degree=fields["degree"],
@@ -160,6 +161,7 @@ def _describe_fit(fit: Fit) -> Record:
     estimate = fit.estimate
     fields = {_RECORD_NAMES.get(key, key): value for key, value in vars(estimate).items()}
     fields |= {"method": _METHOD_NAMES[type(estimate)], "family": fit.family}
+    fields["level"] = estimate.level.origin
     # Each method has only some of the fields, and only a compact fit has those that are kept.
     unused = dict.fromkeys(RECORDS["fit"])
     return _record("fit", **unused | fields | (fit.kept._asdict() if fit.kept else {}))
@@ -168,7 +170,8 @@ def _describe_fit(fit: Fit) -> Record:
 def _build_fit(fields: Fields) -> Fit:
     cls = _METHODS[fields["method"]]
     values = {key: fields[_RECORD_NAMES.get(key, key)] for key in cls.__dataclass_fields__}
-    estimate = assemble(cls, **values | {"family": as_family(fields["family"])})
+    values |= {"family": as_family(fields["family"]), "level": Axis(fields["level"])}
+    estimate = assemble(cls, **values)
     kept = CompactStatistics(*(fields[key] for key in CompactStatistics._fields))
     return Fit(estimate, None if kept.sums is None else kept)
 
@@ -182,6 +185,7 @@ def _describe_additive(fit: AdditiveFit) -> Record:
         for label, basis, lam, x in parts
     )
     others = {"data": data and _record("data", data, x=None), "loocv": fit.kept_loocv}
+    others["level"] = estimate.level.origin
     return _record("additive_fit", estimate, terms=terms, family=fit.family, **others)
 
 
@@ -192,6 +196,7 @@ def _build_additive(fields: Fields) -> AdditiveFit:
     plain = ("status", "edf", "n_points", "coefficients", "spread", "term_edf", "sums")
     estimate = AdditiveEstimate(
         **{key: fields[key] for key in plain},
+        level=Axis(fields["level"]),
         family=as_family(fields["family"]),
         lams=of_terms("lam"),
         bases=of_terms("basis"),

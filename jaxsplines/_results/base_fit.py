@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxsplines._data.arrays import BatchIndex, is_traced
+from jaxsplines._data.level import with_level
 from jaxsplines._data.pytrees import select_series
 from jaxsplines._data.status import Status
 from jaxsplines._results import response, statistics
@@ -112,7 +113,9 @@ class BaseFit(abc.ABC):
     def fitted(self) -> Array:
         """The mean of y at the data, `(..., n)`, with its offset; gaps in y are filled."""
         _, link, shift = self.estimate.at_data("fitted values")
-        return response.expected(self.estimate.family, response.shifted(link, shift))
+        return response.expected(
+            self.estimate.family, with_level(response.shifted(link, shift), self.estimate.level)
+        )
 
     @property
     def residuals(self) -> Array:

@@ -9,10 +9,13 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxsplines._backend.sharding import with_inferred_sharding
-from jaxsplines._data.arrays import PyTree, with_rank
+from jaxsplines._data.arrays import PyTree, is_traced, with_rank
+from jaxsplines._data.axis import Axis
+from jaxsplines._data.level import with_level
 from jaxsplines._data.points import Data, Points
 from jaxsplines._data.pytrees import pytree, remembered, replace, static
 from jaxsplines._data.status import Status, has
@@ -21,7 +24,7 @@ from jaxsplines._solve.families import Family
 from jaxsplines._solve.lam import Lam
 from jaxsplines._solve.sums import Sums
 from jaxsplines._splines.basis import Basis
-from jaxsplines._splines.spline import Spline
+from jaxsplines._splines.spline import Spline, raised, with_exact_domain
 
 
 class AtData(NamedTuple):
@@ -44,6 +47,8 @@ class Estimate(abc.ABC):
     n_points: Array
     coefficients: Array
     """Of the B-splines. Failed series hold finite stand-ins, which are masked on the way out."""
+    level: Axis
+    """Its origin was taken off y, so the data and the coefficients are without it."""
     family: Family = static()
 
     @abc.abstractmethod
@@ -90,6 +95,8 @@ class CurveEstimate(Estimate):
     knot_counts: Array | None
     """Given if series differ in their number of knots. The spare ones lie on the right end."""
     lam: Lam | None
+    residue: Array | None
+    """What rounding lost of the coefficients, if the knots may be close enough to need it."""
 
     @abc.abstractmethod
     def sums(self) -> Sums:
@@ -121,7 +128,12 @@ class CurveEstimate(Estimate):
 
     def evaluate(self, x: Array, derivative: int = 0, scalar: bool = False) -> Array:
         """A derivative of the spline at `(..., m)` offsets, without the last axis if `scalar`."""
-        return self.spline.at_offsets(x, derivative, scalar)
+        values = self.less_level(x, derivative, scalar)
+        return values if derivative else with_level(values, self.level, scalar)
+
+    def less_level(self, x: Array, derivative: int = 0, scalar: bool = False) -> Array:
+        """`evaluate` without y's level."""
+        return self._centred_spline.at_offsets(x, derivative, scalar)
 
     def leverage(self, posterior: PyTree) -> Array:
         """The diagonal of the hat matrix, `(..., n)`."""
@@ -130,7 +142,7 @@ class CurveEstimate(Estimate):
 
     def at_data(self, purpose: str) -> AtData:
         x, y, _, offset = self.require_data(purpose)
-        return self.pair_with_y(y, self.evaluate(x), offset)
+        return self.pair_with_y(y, self.less_level(x), offset)
 
     def require_data(self, purpose: str) -> Data:
         if self.data is None:
@@ -164,13 +176,27 @@ class CurveEstimate(Estimate):
 
     @remembered
     def spline(self) -> Spline:
+        spline, basis = raised(self._centred_spline, self.level), self.basis
+        on_host = isinstance(basis.domain_offsets, np.ndarray) and not is_traced(
+            spline.knot_offsets
+        )
+        periodic = basis.space.ends == "periodic"
+        return with_exact_domain(spline, basis.domain_offsets) if on_host and periodic else spline
+
+    @remembered
+    def _centred_spline(self) -> Spline:
         return _spline_of(self.without_data)
 
     @jax.jit
     def own_coefficients(self) -> Array:
         """The coefficients of the basis' own functions, with NaN for those of spare knots."""
-        convert = type(self.basis).own_coefficients
-        own = with_inferred_sharding(convert, self.basis, self.coefficients)
+
+        def convert(basis: Basis, level: Axis, coefficients: Array) -> Array:
+            # Added first, the level would round away the differences that some bases take.
+            of_level = basis.own_coefficients(level.absolute(jnp.zeros_like(coefficients)))
+            return basis.own_coefficients(coefficients) + of_level
+
+        own = with_inferred_sharding(convert, self.basis, self.level, self.coefficients)
         return self.masked(jnp.where(self._in_use, own, jnp.nan))
 
     @jax.jit
@@ -194,4 +220,5 @@ class CurveEstimate(Estimate):
 
 @jax.jit
 def _spline_of(estimate: CurveEstimate) -> Spline:
-    return estimate.basis.from_bsplines(estimate.masked(estimate.coefficients))
+    spline = estimate.basis.from_bsplines(estimate.masked(estimate.coefficients))
+    return replace(spline, residue=estimate.residue)

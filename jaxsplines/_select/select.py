@@ -185,7 +185,9 @@ def select(
     selection, chosen = _select(rule, task, stacks, labels, key)
     if chosen is not None:
         basis, counts = chosen
-        task = Task(data._replace(x=stacks[0].x), basis, stacks[0].rounded_from, outside)
+        task = Task(
+            data._replace(x=stacks[0].x), basis, stacks[0].rounded_from, task.level, outside
+        )
         estimate = fit_in_basis(task, knot_counts=counts)
         status = _merged(estimate.status, selection.status)
         selection = replace(

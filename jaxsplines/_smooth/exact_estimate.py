@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsplines._backend.residue import split
 from jaxsplines._backend.series_map import Tiling, map_series
 from jaxsplines._data.arrays import PyTree, with_rank
 from jaxsplines._data.points import Data, Points
@@ -47,7 +48,7 @@ class ExactEstimate(CurveEstimate):
     lam: Lam
     curve: Curve
 
-    def evaluate(self, x: Array, derivative: int = 0, scalar: bool = False) -> Array:
+    def less_level(self, x: Array, derivative: int = 0, scalar: bool = False) -> Array:
         return self.without_data._evaluate(x, derivative, scalar)
 
     def sums(self) -> Sums:
@@ -112,10 +113,15 @@ def smooth_exactly(task: Task, smoothness: Smoothness) -> ExactEstimate:
         raise ValueError(f"A smoothing spline needs at least 2 points, got {data.x.shape[-1]}.")
     grid, knots, counts = _arrange(data)
     lam, lam_status = _choose_lam(data, grid, smoothness)
-    outcome, curve = _solve(smoothness.for_each_series, task, grid, lam, lam_status)
+    outcome, curve, residue = _solve(smoothness.for_each_series, task, grid, lam, lam_status)
     basis = replace(task.basis, knot_offsets=knots, n_knots=knots.shape[-1])
-    fields = outcome._asdict() | {"family": GAUSSIAN, "basis": basis, "data": data}
-    return ExactEstimate(**fields, knot_counts=counts, lam=lam, curve=curve)
+    fields = outcome._asdict() | {
+        "family": GAUSSIAN,
+        "level": task.level,
+        "basis": basis,
+        "data": data,
+    }
+    return ExactEstimate(**fields, knot_counts=counts, lam=lam, curve=curve, residue=residue)
 
 
 @jax.jit
@@ -144,19 +150,20 @@ def _choose_lam(data: Data, grid: Grid, smoothness: Smoothness) -> tuple[Lam, Ar
 @functools.partial(jax.jit, static_argnums=0)
 def _solve(
     chosen_lam: bool, task: Task, grid: Grid, lam: Lam, status: Array
-) -> tuple[Outcome, Curve]:
+) -> tuple[Outcome, Curve, Array | None]:
     def kernel(points: Points, grid: Grid, lam: Lam) -> PyTree:
         smoother = ExactSmoother(points, grid)
         curve, edf = smoother.solve(lam.strength(smoother.log_unit[0]))
-        return smoother.screening, edf, curve.bspline_coefficients(grid.firsts), curve[1:]
+        coefficients = split(curve.bspline_coefficients(grid.firsts), task.data.y.dtype)
+        return smoother.screening, edf, coefficients, curve[1:]
 
     data = task.data
     results = map_series(kernel, data.points, grid, lam, rank=data.rank, dtype=data.y.dtype)
-    screening, edf, coefficients, terms = results
+    screening, edf, (coefficients, residue), terms = results
     if chosen_lam:
         status |= flag_interpolation(Lam.stack([lam]), screening.n_points, edf, known_scale=False)
     if data.x.dtype == jnp.float32:
         crowded = map_series(flag_crowded_x, grid.x, rank=data.rank, dtype=data.x.dtype)
         status = merge(status, crowded)
     outcome = task.outcome(screening, status, edf, coefficients, given_knots=False)
-    return outcome, Curve(grid.x, *terms)
+    return outcome, Curve(grid.x, *terms), residue

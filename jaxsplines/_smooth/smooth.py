@@ -3,6 +3,7 @@
 import numpy as np
 
 from jaxsplines._data.arrays import ArrayInput, batch_shape, with_rank
+from jaxsplines._data.pytrees import replace
 from jaxsplines._data.report import report
 from jaxsplines._data.samples import as_samples
 from jaxsplines._fit.basis_estimate import fit_in_basis
@@ -16,6 +17,7 @@ from jaxsplines._solve.criteria import Criterion
 from jaxsplines._solve.families import FamilyName, as_family
 from jaxsplines._solve.lam_search import Smoothness
 from jaxsplines._solve.roughness import PenaltyKind, Roughness
+from jaxsplines._solve.spline_model import has_free_level
 from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.natural import NaturalBasis
 
@@ -84,7 +86,15 @@ def smooth(
     values = with_rank(values, len(batch_shape(x=positions, y=values, weights=weights, **settings)))
     if basis is None and constraint is not None:
         basis = _default_basis(positions.shape[-1])
-    task = prepare(positions, values, weights, NaturalBasis(0) if basis is None else basis, offset)
+    free_level = has_free_level(distribution, constraint, Roughness(penalty, order))
+    task = prepare(
+        positions,
+        values,
+        weights,
+        NaturalBasis(0) if basis is None else basis,
+        offset,
+        free_level=free_level,
+    )
     estimate: CurveEstimate
     if basis is None:
         if (penalty, order) != ("derivative", 2):
@@ -100,6 +110,7 @@ def smooth(
             raise ValueError(
                 f'criterion="loocv" needs Gaussian errors. For {family!r} use "reml" or "gcv".'
             )
+        task = replace(task, basis=task.basis.with_linear_tails())
         roughness = Roughness.checked(task.space, penalty, order)
         estimate = fit_in_basis(task, distribution, constraint, (roughness, smoothness))
     report(estimate.status)

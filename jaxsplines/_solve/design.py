@@ -4,6 +4,7 @@ Points are `(series, n)`, as they arrive. Unknowns are `(size, series)`, and a s
 is a band, as the solver wants them. Each may have one series that all share.
 """
 
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import add_rows, einsum, lookup_rows, pad_axis
 from jaxsplines._backend.fusion import materialise
@@ -81,7 +82,7 @@ class SpanDesign:
         self.span = materialise(find_span(breaks, x))
         left, right = self.at_points(jnp.stack([breaks[:, :-1], breaks[:, 1:]]))
         self.u = (x - left) / (right - left)
-        self.linear_tails = space.ends == "natural" and space.points_outside
+        self.linear_tails = space.linear_tails and space.points_outside
 
     def at_points(self, tables: Array) -> list[Array]:
         """Each point's entry in each of `(k, series, spans)` tables."""
@@ -128,6 +129,15 @@ class SpanDesign:
         Returns:
             `(degree + 1, degree + 1, spans, series)` and `(degree + 1, spans, series)`.
         """
+        if not self.linear_tails:
+            return self._moments(weights, values)
+        # Points beyond the domain take more sums, which most tiles are spared.
+        inside = copy.copy(self)
+        inside.linear_tails = False
+        outside = ((self.u < 0) | (self.u > 1)).any()
+        return lax.cond(outside, self._moments, inside._moments, weights, values)
+
+    def _moments(self, weights: Array, values: Array) -> tuple[Array, Array]:
         degree = self.space.degree
         powers = range(degree + 1)
 

@@ -17,8 +17,9 @@ from jaxsplines._solve.design import SpanDesign, times
 
 
 def moments_suffice(space: Space) -> bool:
-    """They do not if a change of period also moves the points, or for steps."""
-    return space.ends != "periodic" and space.degree > 0
+    """They do not for steps, or if moving an end of the domain moves points or bends a tail."""
+    bends_tail = space.ends == "free" and space.linear_tails and space.points_outside
+    return space.ends != "periodic" and space.degree > 0 and not bends_tail
 
 
 def score_change(

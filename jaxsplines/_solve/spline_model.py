@@ -25,9 +25,19 @@ from jaxsplines._solve.design import (
     suits_shared_design,
     tile_footprint,
 )
+from jaxsplines._solve.families import Family
 from jaxsplines._solve.loss import Loss, Quadratic
 from jaxsplines._solve.model import Inputs, Model, Optimum
 from jaxsplines._solve.roughness import Roughness
+
+
+def has_free_level(
+    family: Family, constraint: Constraint | None, roughness: Roughness | None = None
+) -> bool:
+    """Whether adding a constant to y adds just that constant to a spline's fit."""
+    bounded = constraint in [name for name, shape in SHAPES.items() if shape.order == 0]
+    shrunk = roughness is not None and roughness.shrinks_level
+    return family.is_quadratic and not bounded and not shrunk
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,9 +54,7 @@ class SplineModel(Model):
 
     @property
     def has_free_level(self) -> bool:
-        bounded = self.constraint is not None and SHAPES[self.constraint].order == 0
-        shrunk = self.roughness is not None and self.roughness.shrinks_level
-        return self.family.is_quadratic and not bounded and not shrunk
+        return has_free_level(self.family, self.constraint, self.roughness)
 
     def is_dense(self, inputs: Inputs, series: int) -> bool:
         """Whether this many series of a tile would share one dense design."""

@@ -71,6 +71,8 @@ class Basis(abc.ABC):
     n_knots: int = static()
     degree: int = static()
     placement: KnotPlacement = static()
+    linear_tails: bool = static()
+    """Whether the functions were made to follow their tangents beyond the domain."""
 
     def __init__(
         self, knots: ArrayInput, degree: int, domain: ArrayInput | None, placement: KnotPlacement
@@ -86,6 +88,7 @@ class Basis(abc.ABC):
             n_knots=count,
             degree=whole_number(degree, "degree", 0, MAX_DEGREE),
             placement=placement,
+            linear_tails=False,
         )
 
     @property
@@ -173,8 +176,13 @@ class Basis(abc.ABC):
     @property
     def tails(self) -> Tails:
         """How the splines continue beyond the domain."""
-        modes = {"free": "polynomial", "natural": "linear", "periodic": "periodic"}
-        return TAILS[modes[self.space.ends]]
+        if self.space.ends == "periodic":
+            return TAILS["periodic"]
+        return TAILS["linear" if self.space.linear_tails else "polynomial"]
+
+    def with_linear_tails(self) -> Self:
+        """The basis for a penalised fit, whose end pieces say little about what lies beyond."""
+        return replace(self, linear_tails=self.space.ends == "free" and self.degree > 1)
 
     @property
     def known_axis(self) -> Axis:
@@ -184,7 +192,7 @@ class Basis(abc.ABC):
 
     def with_rank(self, rank: int) -> Self:
         """The same basis with `rank` batch axes."""
-        return jax.tree.map(lambda leaf: with_rank(leaf, rank), self)
+        return jax.tree.map(lambda leaf: with_rank(leaf, rank), self) if rank else self
 
     def measure(self, x: AnyArray, dtype: DTypeLike) -> AnyArray:
         """Convert positions to offsets on the basis' axis."""

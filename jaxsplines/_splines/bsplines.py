@@ -44,7 +44,8 @@ class BSplineBasis(Basis):
 
     @property
     def space(self) -> Space:
-        return Space(self.degree, self.n_knots + 1, self.degree - self.continuity)
+        multiplicity = self.degree - self.continuity
+        return Space(self.degree, self.n_knots + 1, multiplicity, linear_tails=self.linear_tails)
 
 
 @pytree

@@ -45,7 +45,7 @@ class NaturalBasis(Basis):
 
     @property
     def space(self) -> Space:
-        return Space(3, self.n_knots + 1, ends="natural")
+        return Space(3, self.n_knots + 1, ends="natural", linear_tails=True)
 
     def own_coefficients(self, coefficients: Array) -> Array:
         return self._rotated(coefficients, skipped=0)

@@ -7,7 +7,7 @@ Practical Guide to Splines.
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +15,24 @@ import numpy as np
 from jax import Array
 
 from jaxsplines._backend.arithmetic import divide_or_zero
+from jaxsplines._backend.residue import Split, joined, split, split_on_host
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._backend.sharding import with_inferred_sharding
 from jaxsplines._bspline import calculus
-from jaxsplines._bspline.evaluation import domain_of, evaluate, span_polynomials, without_nan
+from jaxsplines._bspline.evaluation import (
+    domain_of,
+    evaluate,
+    in_float64,
+    span_polynomials,
+    without_nan,
+)
 from jaxsplines._bspline.recursion import differentiate, domain_breaks
 from jaxsplines._bspline.roots import find_roots
 from jaxsplines._bspline.tails import Tails
 from jaxsplines._data.arrays import (
     AnyArray,
     ArrayInput,
+    BatchIndex,
     as_array,
     batch_shape,
     float_dtype,
@@ -42,11 +50,16 @@ from jaxsplines._data.pytrees import (
     static,
     without_shared_axes,
 )
+from jaxsplines._splines import scipy_forms
 from jaxsplines._splines.knots import stored_offsets
 from jaxsplines._splines.query import as_query, measure
 
 if TYPE_CHECKING:
-    from scipy.interpolate import BSpline
+    from scipy.interpolate import BPoly, BSpline, PPoly, UnivariateSpline
+
+    ScipySpline: TypeAlias = (
+        BSpline | PPoly | BPoly | UnivariateSpline | tuple[ArrayInput, ArrayInput, int]
+    )
 
 Extrapolation: TypeAlias = Literal["polynomial", "linear", "constant", "periodic", "nan"]
 MAX_DEGREE = 15
@@ -88,6 +101,9 @@ class Spline:
     """
 
     coefficients: Array
+    residue: Array | None
+    """What float32 lost of the coefficients. Derivatives need it beside a large level or between
+    close knots."""
     knot_offsets: AnyArray
     axis: Axis
     degree: int = static()
@@ -112,9 +128,13 @@ class Spline:
         offsets = stored_offsets(axis, positions)
         if not is_traced(offsets):
             _check_order(offsets, degree)
-        values = jnp.array(values, float_dtype(values))
+        coefficients, residue = jax.tree.map(
+            lambda part: jnp.broadcast_to(jnp.array(part), (*batch, part.shape[-1])),
+            split_on_host(values, float_dtype(values)),
+        )
         vars(self).update(
-            coefficients=jnp.broadcast_to(values, (*batch, values.shape[-1])),
+            coefficients=coefficients,
+            residue=residue,
             knot_offsets=offsets,
             axis=axis.with_rank(len(batch)),
             degree=degree,
@@ -161,15 +181,12 @@ class Spline:
     def at_offsets(self, offsets: Array, derivative: int = 0, scalar: bool = False) -> Array:
         """Evaluate at `(..., m)` offsets on `axis`. With `scalar`, the last axis is dropped."""
         rank = max(offsets.ndim - 1, len(self.batch_shape))
-        knot_vector, coefficients, offsets = (
-            with_rank(array.astype(offsets.dtype), rank)
-            for array in (self.knot_offsets, self.coefficients, offsets)
+        arrays = jax.tree.map(
+            lambda array: with_rank(array.astype(offsets.dtype), rank),
+            (self.knot_offsets, self.coefficients, self.residue, offsets),
         )
         values = with_inferred_sharding(
-            lambda t, c, x: evaluate(t, c, self.degree, self.tails, x, derivative),
-            knot_vector,
-            coefficients,
-            offsets,
+            lambda t, c, r, x: evaluate(t, c, self.degree, self.tails, x, derivative, r), *arrays
         )
         return values[..., 0] if scalar else values
 
@@ -181,52 +198,73 @@ class Spline:
         """The n-fold integral from the left end of the domain, exact on the whole line."""
         return self._calculus(whole_number(n, "n"))
 
-    @functools.partial(jax.jit, static_argnums=1)
     def _calculus(self, times: int) -> "Spline":
         """Integrate `times` times, or differentiate if that is negative."""
-        spline = self
-        for _ in range(abs(times)):
-            operation = calculus.antidifferentiate if times > 0 else differentiate
-            knot_vector, coefficients = spline._transformed(operation)
-            spline = replace(
-                spline,
-                knot_offsets=knot_vector,
-                coefficients=coefficients,
-                degree=max(spline.degree + (1 if times > 0 else -1), 0),
-            )
-        return replace(spline, tails=self.tails.integrated(times))
+        result = self._derived(times)
+        if not isinstance(self.knot_offsets, np.ndarray):
+            return result
+        # Knots on the host keep their digits, which a period needs after many repeats.
+        added, length = result.degree - self.degree, self.knot_offsets.shape[-1]
+        index = np.arange(-added, length + added).clip(0, length - 1)
+        return replace(result, knot_offsets=self.knot_offsets[..., index])
 
-    def _transformed(
-        self, operation: Callable[..., tuple[Array, Array]], *args: Array
-    ) -> tuple[Array, Array]:
+    @functools.partial(jax.jit, static_argnums=1)
+    def _derived(self, times: int) -> "Spline":
+        operation = calculus.antidifferentiate if times > 0 else differentiate
+        result = self._transformed(functools.partial(operation, times=abs(times)))
+        degree, tails = max(self.degree + times, 0), self.tails.integrated(times)
+        return replace(result, degree=degree, tails=tails)
+
+    def _transformed(self, operation: Callable[..., tuple[Array, Array]], *args: Array) -> "Spline":
         """Apply an operation of `calculus`. Failed series stay NaN, but keep gradients finite."""
         given = self.knot_offsets.astype(self.coefficients.dtype)
         knot_vector, coefficients, missing = without_nan(given, self.coefficients)
-        knot_vector, coefficients = operation(knot_vector, coefficients, self.degree, *args)
-        no_knots = jnp.isnan(given).any(axis=-1, keepdims=True)
-        return jnp.where(no_knots, jnp.nan, knot_vector), jnp.where(missing, jnp.nan, coefficients)
+        operation = functools.partial(operation, degree=self.degree)
+        knot_vector, coefficients, residue = in_float64(
+            operation, knot_vector, coefficients, self.residue, *args
+        )
+        return replace(
+            self,
+            knot_offsets=jnp.where(
+                jnp.isnan(given).any(axis=-1, keepdims=True), jnp.nan, knot_vector
+            ),
+            coefficients=jnp.where(missing, jnp.nan, coefficients),
+            residue=residue,
+        )
 
     def integrate(self, a: ArrayInput, b: ArrayInput) -> Array:
         """The integral from `a` to `b`, which are scalars or are shaped like points."""
         lower, lower_dtype, lower_scalar = as_query(a, self.batch_shape, self.coefficients, "a")
         upper, upper_dtype, upper_scalar = as_query(b, self.batch_shape, self.coefficients, "b")
         dtype = np.promote_types(lower_dtype, upper_dtype)
-        limits = (measure(limit, self.axis, dtype) for limit in (lower, upper))
-        return self._integrate(*limits, lower_scalar and upper_scalar)
+        # The limits may be close together for their distance, so they keep all their digits.
+        limits = (
+            measure(limit, self.axis, np.float64 if self._is_on_host(limit) else dtype)
+            for limit in (lower, upper)
+        )
+        positions = [split_on_host(array, dtype) for array in (self.knot_offsets, *limits)]
+        return self._integrate(positions, lower_scalar and upper_scalar)
 
-    @functools.partial(jax.jit, static_argnums=3)
-    def _integrate(self, a: Array, b: Array, scalar: bool) -> Array:
-        degree, tails = self.degree, self.tails.integrated(1)
+    def _is_on_host(self, points: AnyArray) -> bool:
+        return isinstance(points, np.ndarray) and not is_traced(self.axis.origin)
 
-        def kernel(knot_vector: Array, coefficients: Array, a: Array, b: Array) -> Array:
+    @functools.partial(jax.jit, static_argnums=2)
+    def _integrate(self, positions: list[Split], scalar: bool) -> Array:
+        degree, tails = self.degree, self.tails
+        # A Taylor tail of the same degree is the same curve, and has a limit at infinity.
+        tails = (Tails("taylor", degree) if tails.kind == "polynomial" else tails).integrated(1)
+
+        def kernel(*parts: Split) -> Array:
+            coefficients, knot_vector, a, b = (joined(*part) for part in parts)
             knot_vector, coefficients, missing = without_nan(knot_vector, coefficients)
             integral = calculus.antidifferentiate(knot_vector, coefficients, degree)
             start, end = (evaluate(*integral, degree + 1, tails, x) for x in (a, b))
             return jnp.where(missing, jnp.nan, end - start)
 
-        rank = max(a.ndim, b.ndim, self.coefficients.ndim) - 1
-        arrays = [with_rank(v, rank) for v in (self.knot_offsets, self.coefficients, a, b)]
-        integrals = map_series(kernel, *arrays, rank=rank, dtype=a.dtype)
+        parts = (self.coefficients, self.residue), *positions
+        rank = max(leaf.ndim for leaf in jax.tree.leaves(parts)) - 1
+        parts = jax.tree.map(lambda leaf: with_rank(leaf, rank), parts)
+        integrals = map_series(kernel, *parts, rank=rank, dtype=positions[0][0].dtype)
         return integrals[..., 0] if scalar else integrals
 
     def roots(self) -> AnyArray:
@@ -243,13 +281,21 @@ class Spline:
         dtype = self.coefficients.dtype
         if self.degree == 0:
             return self.coefficients[..., :0]
-        knot_vector, coefficients, _ = without_nan(self.knot_offsets, self.coefficients)
-        kernel = functools.partial(find_roots, self.degree, float(jnp.finfo(dtype).eps))
-        footprint = 4 * coefficients.shape[-1] * self.degree
-        rank = len(self.batch_shape)
-        return map_series(
-            kernel, knot_vector, coefficients, rank=rank, dtype=dtype, footprint=footprint
-        )
+
+        def kernel(knot_vector: Array, coefficients: Array, missing: Array) -> Array:
+            return find_roots(self.degree, float(jnp.finfo(dtype).eps), knot_vector, coefficients)
+
+        return self._map(kernel, footprint=4 * self.coefficients.shape[-1] * self.degree)
+
+    def _map(self, kernel: Callable[..., Array], footprint: int | None = None) -> Array:
+        """Map a kernel of what `without_nan` returns, with all the coefficients' digits."""
+
+        def on_tile(knot_vector: Array, coefficients: Split) -> Array:
+            return kernel(*without_nan(knot_vector, joined(*coefficients)))
+
+        arrays = self.knot_offsets, (self.coefficients, self.residue)
+        rank, dtype = len(self.batch_shape), self.coefficients.dtype
+        return map_series(on_tile, *arrays, rank=rank, dtype=dtype, footprint=footprint)
 
     def insert_knot(self, x: ArrayInput) -> "Spline":
         """The same curve with one more knot, a scalar or one per series, in the domain.
@@ -272,9 +318,9 @@ class Spline:
         knot = with_rank(knot, len(self.batch_shape))
         domain = domain_of(self.knot_offsets, self.degree).astype(knot.dtype)
         outside = (knot < domain[..., :1]) | (knot > domain[..., 1:]) | jnp.isnan(knot)
-        knot_vector, coefficients = self._transformed(calculus.insert_knot, knot)
-        coefficients = jnp.where(outside, jnp.nan, coefficients)
-        return replace(self, knot_offsets=knot_vector, coefficients=coefficients), outside.any()
+        result = self._transformed(calculus.insert_knot, knot)
+        coefficients = jnp.where(outside, jnp.nan, result.coefficients)
+        return replace(result, coefficients=coefficients), outside.any()
 
     def pieces(self) -> Pieces:
         """The breakpoints, and each span's polynomial about its left end."""
@@ -285,8 +331,7 @@ class Spline:
     def _power_coefficients(self) -> Array:
         degree = self.degree
 
-        def kernel(knot_vector: Array, coefficients: Array) -> Array:
-            knot_vector, coefficients, missing = without_nan(knot_vector, coefficients)
+        def kernel(knot_vector: Array, coefficients: Array, missing: Array) -> Array:
             powers, left, width = span_polynomials(knot_vector, coefficients, degree, about=0)
             scaled = [divide_or_zero(p * (width > 0), width**k) for k, p in enumerate(powers)]
             # The table is expanded about a fixed point, so shift it along with the knot.
@@ -297,8 +342,7 @@ class Spline:
             ]
             return jnp.where(missing[..., None], jnp.nan, jnp.stack(shifted, axis=-1))
 
-        rank, dtype = len(self.batch_shape), self.coefficients.dtype
-        return map_series(kernel, self.knot_offsets, self.coefficients, rank=rank, dtype=dtype)
+        return self._map(kernel)
 
     def to_scipy(self) -> "BSpline":
         """A `scipy.interpolate.BSpline` that is the same curve on the domain.
@@ -306,36 +350,32 @@ class Spline:
         The series must share their knots, and follow the points' axis in SciPy's results.
         SciPy has no linear or constant tails, so those become NaN. Dates become seconds.
         """
-        from scipy.interpolate import BSpline
-
         knot_vector = Axis(self.axis.origin).restore(self.knot_offsets)
         rows = knot_vector.reshape(-1, knot_vector.shape[-1])
         if not (rows == rows[0]).all():
             raise ValueError(
                 "SciPy needs one knot vector for all series. Pick one: spline[i].to_scipy()."
             )
-        coefficients = np.moveaxis(np.array(self.coefficients, np.float64), -1, 0)
-        mode = {"polynomial": True, "periodic": "periodic"}.get(self.extrapolate, False)
-        knot_vector, coefficients = _without_empty_ends(rows[0], coefficients, self.degree)
-        return BSpline(knot_vector, coefficients, self.degree, extrapolate=mode)
+        parts = jax.tree.leaves((self.coefficients, self.residue))
+        coefficients = np.array(parts, np.float64).sum(axis=0)
+        offsets = np.asarray(self.knot_offsets).reshape(rows.shape)[0]
+        rounding = (
+            np.spacing(np.abs(offsets)).astype(np.float64) / 2 * (offsets.dtype == np.float32)
+        )
+        form = scipy_forms.BSplineForm(rows[0], coefficients, self.degree, self.tails)
+        return scipy_forms.to_scipy(form, rounding)
 
     @classmethod
-    def from_scipy(cls, spline: "BSpline | tuple[ArrayInput, ArrayInput, int]") -> "Spline":
-        """Convert a `scipy.interpolate.BSpline`, or a `(t, c, k)` tuple from FITPACK."""
-        tck: Any = getattr(spline, "tck", spline)
-        knot_vector, coefficients, degree = tck
-        # splprep lists one array per coordinate, where BSpline puts such axes last.
-        listed = isinstance(coefficients, list)
-        coefficients = np.asarray(coefficients) if listed else np.moveaxis(coefficients, 0, -1)
-        mode = getattr(spline, "extrapolate", True)
-        return cls(
-            knot_vector,
-            coefficients[..., : len(knot_vector) - degree - 1],
-            degree,
-            extrapolate="periodic" if mode == "periodic" else "polynomial" if mode else "nan",
-        )
+    def from_scipy(cls, spline: "ScipySpline") -> "Spline":
+        """Convert a spline of one variable from `scipy.interpolate`, or FITPACK's `(t, c, k)`.
 
-    def __getitem__(self, index: Any) -> "Spline":
+        The pieces of a `PPoly` or a `BPoly` may jump, so each of its breaks becomes a knot that
+        stands `degree + 1` times.
+        """
+        knot_vector, coefficients, degree, tails = scipy_forms.from_scipy(spline)
+        return replace(cls(knot_vector, coefficients, degree), tails=tails)
+
+    def __getitem__(self, index: BatchIndex) -> "Spline":
         return select_series(self, self.batch_shape, index)
 
     def __repr__(self) -> str:
@@ -349,28 +389,45 @@ class Spline:
         return axis.restore(offsets)
 
 
+@jax.jit
+def raised(spline: Spline, level: Axis) -> Spline:
+    """Add each series' level to a spline. Its residue keeps the digits that this would cost."""
+    dtype = spline.coefficients.dtype
+
+    def kernel(coefficients: Split, level: Axis) -> Split:
+        return split(level.absolute(joined(*coefficients)), dtype)
+
+    arrays, rank = ((spline.coefficients, spline.residue), level), len(spline.batch_shape)
+    coefficients, residue = map_series(kernel, *arrays, rank=rank, dtype=dtype)
+    return replace(spline, coefficients=coefficients, residue=residue)
+
+
+def with_exact_domain(spline: Spline, domain: AnyArray) -> Spline:
+    """Give a spline the ends that its domain had before JAX rounded them, as a period needs."""
+    knots = np.asarray(spline.knot_offsets)
+    for end in np.split(domain, 2, axis=-1):
+        knots = np.where(knots == end.astype(spline.knot_offsets.dtype), end, knots)
+    return replace(spline, knot_offsets=knots)
+
+
 def spline_on_axis(
-    axis: Axis, knot_vector: Array, coefficients: Array, degree: int, tails: Tails
+    axis: Axis,
+    knot_vector: Array,
+    coefficients: Array,
+    degree: int,
+    tails: Tails,
+    residue: Array | None = None,
 ) -> Spline:
     """Build a spline, unchecked, from offsets on `axis` and coefficients of the same rank."""
     return assemble(
         Spline,
         coefficients=coefficients,
+        residue=residue,
         knot_offsets=knot_vector,
         axis=axis,
         degree=degree,
         tails=tails,
     )
-
-
-def _without_empty_ends(
-    knot_vector: np.ndarray, coefficients: np.ndarray, degree: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Drop empty spans at the ends of the domain, on which SciPy would evaluate to zero."""
-    breaks = knot_vector[degree : len(knot_vector) - degree]
-    first, last = (int((breaks == end).sum()) - 1 for end in (breaks[0], breaks[-1]))
-    end = -last or None
-    return knot_vector[first:end], coefficients[first:end]
 
 
 def _check_lengths(knot_vector: AnyArray, coefficients: AnyArray, degree: int) -> None:

@@ -7,10 +7,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxsplines._backend.arithmetic import ends_of
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._bspline.placement import KnotPlacement
 from jaxsplines._bspline.powers import power_coefficients, repeats
 from jaxsplines._bspline.space import Space
+from jaxsplines._bspline.tails import extrapolate
 from jaxsplines._data.arrays import ArrayInput
 from jaxsplines._data.pytrees import pytree
 from jaxsplines._solve.roughness import Knots
@@ -48,23 +50,30 @@ class TruncatedPowerBasis(Basis):
 
     @property
     def space(self) -> Space:
-        return Space(self.degree, self.n_knots + 1)
+        return Space(self.degree, self.n_knots + 1, linear_tails=self.linear_tails)
 
     def _entries(self, x: Array, derivative: int, intercept: bool) -> tuple[Array, Array]:
+        domain = ends_of(self.breaks(x.dtype)[0])[None]
+        at_ends = functools.partial(self._powers, domain)
+        values = extrapolate(self._powers, at_ends, domain, self.tails, x[None], derivative)
+        return lax.broadcasted_iota(jnp.int32, values.shape, 0) - (not intercept), values
+
+    def _powers(self, x: Array, derivative: int) -> Array:
+        """A derivative of each function at `(1, ..., m)` points, along the first axis."""
+
         def monomial(base: Array, power: int) -> Array:
             return math.perm(power, derivative) * base ** max(power - derivative, 0)
 
         knots = self.breaks(x.dtype)[0][..., 1:-1]
         powers = self.degree - repeats(knots)[0]
         knots, powers = (jnp.moveaxis(a, -1, 0)[..., None] for a in (knots, powers))
-        past = x[None] - knots
+        past = x - knots
         truncated = jnp.zeros_like(past)
         for power in range(self.degree + 1):
             truncated += jnp.where((past >= 0) & (powers == power), monomial(past, power), 0)
-        absolute = jnp.broadcast_to(self.known_axis.absolute(x), past.shape[1:])
+        absolute = jnp.broadcast_to(self.known_axis.absolute(x[0]), past.shape[1:])
         plain = jnp.stack([monomial(absolute, power) for power in range(self.degree + 1)])
-        values = jnp.concatenate([plain, truncated])
-        return lax.broadcasted_iota(jnp.int32, values.shape, 0) - (not intercept), values
+        return jnp.concatenate([plain, truncated])
 
     def own_coefficients(self, coefficients: Array) -> Array:
         kernel, dtype = functools.partial(power_coefficients, self.space), coefficients.dtype

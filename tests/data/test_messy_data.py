@@ -301,3 +301,10 @@ def test_y_whose_squares_leave_float32_keeps_its_bands_and_its_choice():
     assert_close(fit.sigma / scale, 0.112316, rtol=1e-4)
     assert_close(fit.standard_error(0.5) / scale, 0.042145, rtol=1e-4)
     assert_close(fit.aic - 80 * np.log(scale), fit.aic[0], atol=1e-2)
+
+
+def test_masked_rows_and_entries_in_lists_keep_their_masks():
+    row = np.ma.masked_equal(np.where(INDEX == 7, -9999, Y), -9999)
+    for y in ([row, row], [(row,), (list(row),)]):
+        values = js.fit(X, y, BASIS)(AT).reshape(2, -1)
+        assert_close(values, [WITHOUT_SEVENTH] * 2, DIGITS)

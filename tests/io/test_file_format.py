@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 import jaxsplines as js
-from jaxsplines._io.file_format import RECORDS, VERSION
-from tests.saved import FOLDER, KINDS, MORE_KINDS, answer
+from jaxsplines._io.file_format import RECORDS, VERSION, Record, map_children
+from jaxsplines._io.records import from_records, to_records
+from tests.saved import EVERY_KIND, FOLDER, answer
 from tests.support import ROOT
 
 CHANGED = "Saved files would change. See 'Changing the format' in docs/saving.md."
 CURRENT = f"format-{VERSION}"
 RECORDED = {path.stem: json.loads(path.read_text()) for path in sorted(FOLDER.glob("*.json"))}
-EVERY_KIND = KINDS | MORE_KINDS
 
 
 @functools.cache
@@ -77,10 +77,24 @@ def test_the_flags_keep_their_bits(name):
 def test_a_saved_result_is_laid_out_as_a_fresh_one(kind):
     wide = not kind.startswith("float32")
     with jax.enable_x64(wide):
-        fresh = layout(jax.eval_shape(EVERY_KIND[kind][0]))
+        fresh = jax.eval_shape(EVERY_KIND[kind][0])
+    assert layout(opened(CURRENT, wide)[kind]) == layout(fresh), CHANGED
     for name, record in RECORDED.items():
         if kind in record["answers"]:
-            assert layout(opened(name, wide)[kind]) == fresh, CHANGED
+            assert layout(as_in_format_1(opened(name, wide)[kind])) == layout(as_in_format_1(fresh))
+
+
+def as_in_format_1(result):
+    """Without what only later formats hold."""
+
+    def older(node):
+        node = map_children(older, node)
+        if isinstance(node, Record):
+            later = {"residue": None, "level": np.zeros(3), "linear_tails": False}
+            node.fields.update((key, later[key]) for key in later.keys() & node.fields.keys())
+        return node
+
+    return from_records(older(to_records(result)))
 
 
 def test_the_current_file_uses_every_field_and_every_kind_of_basis():

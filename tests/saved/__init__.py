@@ -127,6 +127,12 @@ MORE_KINDS = {
     "mixed selection": (_with_data(js.select, [CUBIC, KINKED], criterion="aic"), "scores best"),
 }
 
+LATER_KINDS = {
+    "float32 with a level": (_with_data(js.fit, CUBIC, y=SERIES + 1e6), "errors residuals"),
+    "float32 interpolant": (lambda: js.interpolate(TIMES, SERIES[0] + 1e6), ""),
+}
+EVERY_KIND = KINDS | MORE_KINDS | LATER_KINDS
+
 
 def answer(result, question):
     """What a user would get from a result, as an array."""
