@@ -15,6 +15,7 @@ from jaxsplines._additive.result import AdditiveFit
 from jaxsplines._additive.terms import Factor, Label, Linear, Penalized, TermSpec, basis_of
 from jaxsplines._data.arrays import (
     AnyArray,
+    array_module,
     as_array,
     batch_shape,
     float_dtype,
@@ -108,7 +109,10 @@ def fit_additive(
         for label, x in zip(labels, positions, strict=True)
     ]
     xs, bases, rounded_from = zip(*placed, strict=True)
-    level, y = split_level(with_rank(y, rank), weights, dtype, free=distribution.is_quadratic)
+    usable = array_module(complete).where(complete, 0, np.nan)
+    level, y = split_level(
+        usable, with_rank(y, rank), weights, dtype, free=distribution.is_quadratic
+    )
     rows = Rows(xs, on_device(y), on_device(weights), on_device(offset))
     given = tuple(lam.for_batch(rank, dtype) if (lam := lams.get(name)) else None for name in terms)
     layout = Table(bases, xs, on_device(counted))
@@ -181,7 +185,7 @@ def _label(name: Hashable, term: TermSpec, column: Column, counted: AnyArray) ->
 def _place(
     label: Label, basis: Basis, x: AnyArray, counted: jax.Array
 ) -> tuple[jax.Array, Basis, jax.Array]:
-    """The column on its basis' axis, the placed basis, and what `Task.coarse_x` needs."""
+    """The column on its basis' axis, the placed basis, and what `flag_rounded_x` needs."""
     if basis.batch_shape:
         raise ValueError(
             f"The basis for {label.name!r} has batch axes {basis.batch_shape}, but all "

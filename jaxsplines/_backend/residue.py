@@ -25,9 +25,14 @@ def split(wide: Array, dtype: DTypeLike) -> Split:
     return wide, jnp.where(jnp.isfinite(residue), residue, 0)
 
 
+def has_more_digits(values: object, dtype: DTypeLike) -> bool:
+    """Whether these are NumPy values that `dtype` might round."""
+    return isinstance(values, np.ndarray) and not np.can_cast(values.dtype, np.dtype(dtype))
+
+
 def split_on_host(values: Any, dtype: DTypeLike) -> tuple[Any, Any]:
     """Convert values to `dtype`. Those that NumPy holds with more digits get a residue."""
-    if not isinstance(values, np.ndarray) or values.dtype.itemsize <= np.dtype(dtype).itemsize:
+    if not has_more_digits(values, dtype):
         return values.astype(dtype), None
     with np.errstate(over="ignore", invalid="ignore"):
         rounded = values.astype(dtype)
@@ -35,5 +40,5 @@ def split_on_host(values: Any, dtype: DTypeLike) -> tuple[Any, Any]:
 
 
 def joined(rounded: Array, residue: Array | None) -> Array:
-    """In a kernel: the values with all their digits."""
-    return rounded if residue is None else rounded + residue
+    """In a kernel: the values with all their digits. Their gradient goes to `rounded` alone."""
+    return rounded if residue is None else rounded + lax.stop_gradient(residue)

@@ -78,6 +78,7 @@ def evaluate(
     If the coefficients have a `residue`, derivatives are taken with it, in float64.
     """
     knot_vector, coefficients, missing = without_nan(knot_vector, coefficients)
+    residue = None if residue is None else jnp.where(missing, 0, residue)
     domain = domain_of(knot_vector, degree)
 
     def derived(order: int) -> tuple[Array, Array, int, Array | int]:

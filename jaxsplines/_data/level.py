@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxsplines._data.arrays import AnyArray, is_traced, with_rank
+from jaxsplines._backend.residue import has_more_digits
+from jaxsplines._data.arrays import AnyArray, is_traced
 from jaxsplines._data.axis import Axis
 
 # A level below this many times y's range costs too few digits to repay a pass over y.
@@ -25,18 +26,26 @@ def no_level(rank: int) -> Axis:
 
 
 def split_level(
-    y: AnyArray, weights: AnyArray | None, dtype: np.dtype, *, free: bool
+    x: AnyArray, y: AnyArray, weights: AnyArray | None, dtype: np.dtype, *, free: bool
 ) -> tuple[Axis, AnyArray]:
     """Return the level of each `(..., n)` series, as the origin of an axis, and y less that.
 
     Args:
         free: Whether a constant added to y would only add that constant to the fit.
     """
-    exact = not isinstance(y, np.ndarray) or (y.dtype.kind == "f" and y.itemsize <= dtype.itemsize)
-    if exact or not free:
+    if not (free and has_more_digits(y, dtype)):
         return no_level(y.ndim - 1), y
-    if _may_be_far(y, weights):
-        level = Axis.for_points(y, None, weights, dtype)
+
+    def present(stride: int) -> np.ndarray:
+        """Where every stride-th point counts, as far as the host can tell."""
+        few = x[..., ::stride] if isinstance(x, np.ndarray) else np.zeros(1)
+        if weights is None or is_traced(weights):
+            return few == few
+        return (few == few) & (np.asarray(weights)[..., ::stride] > 0)
+
+    stride = max(y.shape[-1] // _GLANCE, 1)
+    if _may_be_far(np.where(present(stride), y[..., ::stride], np.nan)):
+        level = Axis.for_points(y, None, present(1), dtype)
         return level, level.offsets(y, dtype)
     # The shape is that of a level, so that the values of y never cause a compilation.
     return Axis(np.zeros((*y.shape[:-1], 3), np.float32)), y
@@ -54,12 +63,8 @@ def _add(values: Array, level: Axis, scalar: bool) -> Array:
     return level.absolute(values[..., None])[..., 0] if scalar else level.absolute(values)
 
 
-def _may_be_far(y: np.ndarray, weights: AnyArray | None) -> bool:
-    """Whether a few of some series' points lie close together, and far from zero."""
-    stride = max(y.shape[-1] // _GLANCE, 1)
-    few = y[..., ::stride]
-    if isinstance(weights, np.ndarray):
-        few = np.where(with_rank(weights, y.ndim - 1)[..., ::stride] > 0, few, np.nan)
+def _may_be_far(few: np.ndarray) -> bool:
+    """Whether these few values of some series lie close together, and far from zero."""
     # NumPy reduces a short last axis slowly.
     few = few.T.astype(np.float64, order="C")
     lowest, highest = np.fmin.reduce(few), np.fmax.reduce(few)

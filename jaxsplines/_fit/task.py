@@ -109,7 +109,7 @@ def prepare(
         return None if array is None else to_device(with_rank(array, rank), dtype)
 
     y = with_rank(y, rank)
-    level, centred = split_level(y, weights, dtype, free=free_level)
+    level, centred = split_level(x, y, weights, dtype, free=free_level)
     weights = on_device(weights)
     placed, offsets = basis.place_and_measure(with_rank(x, rank), weights, dtype, y)
     data = Data(offsets, on_device(centred), weights, on_device(offset))

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import ends_of
 from jaxsplines._backend.fusion import materialise
-from jaxsplines._backend.residue import Split, split
+from jaxsplines._backend.residue import Split, has_more_digits, split
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._bspline.tails import Tails
 from jaxsplines._data.accuracy import largest_overshoot
@@ -78,7 +78,7 @@ def interpolate(
     rank, dtype = len(batch_shape(x=positions, y=values)), float_dtype(positions, values)
     positions, values = with_rank(positions, rank), with_rank(values, rank)
     axis = Axis.for_points(positions, values, None, dtype).with_rank(rank)
-    offsets = axis.offsets(positions, np.float64 if _has_more_digits(positions, dtype) else dtype)
+    offsets = axis.offsets(positions, np.float64 if has_more_digits(positions, dtype) else dtype)
     shared = positions.size == positions.shape[-1] < values.size and _is_complete(values)
     method = _Interpolation(degree, boundary, shared, dtype)
     packed = (_pack(array, dtype) for array in (offsets, values))
@@ -95,16 +95,12 @@ def _is_complete(y: AnyArray) -> bool:
     return not is_traced(lowest) and not np.isnan(lowest)
 
 
-def _has_more_digits(array: AnyArray, dtype: np.dtype) -> bool:
-    return isinstance(array, np.ndarray) and array.dtype.itemsize > dtype.itemsize
-
-
 def _pack(array: AnyArray, dtype: np.dtype) -> Array:
     """Move an array to the device, as `(..., 2 * n)` halves of float64 if `dtype` would round it.
 
     The slope between two close points magnifies their rounding, and spreads it to the curve.
     """
-    if not _has_more_digits(array, dtype):
+    if not has_more_digits(array, dtype):
         return to_device(array, dtype)
     return to_device(np.ascontiguousarray(array, np.float64).view(np.uint32), np.uint32)
 

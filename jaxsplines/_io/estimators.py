@@ -85,6 +85,8 @@ class SplineFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
                 basis = fit_free_knots(x, X, self.basis, shared=True).basis
             else:
                 basis = self.basis.place(x)
+            if self.lam is not None:
+                basis = basis.with_linear_tails()
             self.basis_, self.x_ = jax.device_get(basis), x
         self._n_features_out = basis.size
         return self

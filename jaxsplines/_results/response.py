@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxsplines._backend.arithmetic import divide_or_zero
-from jaxsplines._data.arrays import AnyArray, ArrayInput, as_array, to_device, with_rank
+from jaxsplines._data.arrays import AnyArray, ArrayInput, as_array, is_traced, to_device, with_rank
 from jaxsplines._data.points import Points
 from jaxsplines._solve.design import leave_one_out_factors
 from jaxsplines._solve.families import Family
@@ -27,7 +27,9 @@ def as_response(
     values, shift = _aligned(as_array(y, "y"), offset, "y")
     if family.is_quadratic:
         with np.errstate(invalid="ignore"):
-            return values - shift * 1.0, shift
+            # On the device, y would be rounded before its level came off.
+            on_host = isinstance(values, np.ndarray) and not is_traced(shift)
+            return values - (np.asarray(shift) if on_host else shift) * 1.0, shift
     module = np if isinstance(values, np.ndarray) and isinstance(shift, np.ndarray) else jnp
     return values + module.where(module.isfinite(shift), 0, shift), shift
 

@@ -89,7 +89,7 @@ class Stack:
 
 def kind_of(basis: Basis) -> Hashable:
     """What bases must have in common to be the bases of one `Fit`."""
-    return type(basis), basis.degree, basis.space.multiplicity
+    return type(basis), basis.degree, basis.space.multiplicity, basis.tails
 
 
 def _on_axis(basis: Basis, axis: Axis, data: Data) -> Basis:

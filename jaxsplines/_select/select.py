@@ -95,7 +95,7 @@ class Selection:
         """Each series fitted, on all its points, in its chosen basis."""
         if self.chosen_fit is None:
             raise ValueError(
-                "The candidates differ in kind or degree, so no one Fit can hold their fits. "
+                "The candidates differ in kind, degree or tails, so no one Fit can hold them. "
                 "Fit each choice i by itself: js.fit(x, y[selection.best == i], candidates[i])."
             )
         return self.chosen_fit

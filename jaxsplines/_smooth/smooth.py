@@ -47,6 +47,7 @@ def smooth(
 
     Points may be unsorted and tied. A point with NaN, a mask or a zero weight is absent.
     Unless `lam` or `edf` is given, each series gets the lam that is best by `criterion`.
+    Beyond its domain, f follows its tangents unless it is periodic.
 
     Args:
         x: `(n,)` or `(..., n)`: numbers, timestamps or dates.

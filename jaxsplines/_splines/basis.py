@@ -169,6 +169,7 @@ class Basis(abc.ABC):
 
     def __repr__(self) -> str:
         state = "placed" if self.is_placed else "not placed"
+        state += ", linear tails" * self.linear_tails
         return f"{type(self).__name__}({self.n_knots} knots, degree {self.degree}, {state})"
 
     # What follows serves the library's fitters, and is not part of the public interface.

@@ -9,7 +9,9 @@ from jaxsplines._splines.basis import Basis
 
 @pytree
 class BSplineBasis(Basis):
-    """Piecewise polynomials, as B-splines. The end pieces continue beyond the domain.
+    """Piecewise polynomials, as B-splines.
+
+    Beyond the domain the end pieces continue, or in a penalised fit their tangents do.
 
     Args:
         knots: The count of interior knots, or their positions, `(..., K)`. Repeating a

@@ -219,9 +219,10 @@ class Spline:
         """Apply an operation of `calculus`. Failed series stay NaN, but keep gradients finite."""
         given = self.knot_offsets.astype(self.coefficients.dtype)
         knot_vector, coefficients, missing = without_nan(given, self.coefficients)
+        residue = None if self.residue is None else jnp.where(missing, 0, self.residue)
         operation = functools.partial(operation, degree=self.degree)
         knot_vector, coefficients, residue = in_float64(
-            operation, knot_vector, coefficients, self.residue, *args
+            operation, knot_vector, coefficients, residue, *args
         )
         return replace(
             self,

@@ -1,5 +1,7 @@
 """A large level in y moves the curve, and changes nothing else."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.interpolate import make_interp_spline
@@ -45,6 +47,32 @@ def test_absent_points_have_no_say_in_the_level(tmp_path):
     fit = js.load(tmp_path / "fit.npz")
     assert_alike(fit(X, 1))
     assert_alike(fit.coefficients, LEVELS)
+
+
+def test_filler_at_absent_x_and_arguments_on_the_device_do_not_defeat_it():
+    x, y, weights = X.copy(), Y + LEVELS, np.ones(40)
+    x[35:], weights[:1], y[:, 35:], y[:, :1] = np.nan, 0, 0, 0
+    fit = js.fit(x, y, BASIS, weights=jnp.asarray(weights), offset=jnp.zeros(40))
+    assert_alike(fit(X[1:35], 1))
+
+
+def test_float64_results_keep_their_slopes_when_they_load_as_float32(tmp_path):
+    with jax.enable_x64(True):
+        fit, exact = (FITTERS[name](Y + LEVELS) for name in ("fit", "smooth"))
+        model = js.fit_additive({"x": X}, Y + LEVELS, {"x": BASIS})
+        js.save(tmp_path / "all.npz", [fit, exact, fit.spline, model], compact=False)
+    fit, exact, spline, model = js.load(tmp_path / "all.npz")
+    for values in (fit(X, 1), exact(X, 1), exact.spline(X, 1), spline(X, 1), model.residuals):
+        assert_alike(values)
+    for values in (fit.fitted, exact(X), spline(X), model.fitted):
+        assert_alike(values, LEVELS)
+
+
+def test_a_gradient_goes_to_the_coefficients_and_not_to_their_residue():
+    spline = js.Spline([0, 0, 1, 1], np.array([0.1, 0.7]), 1)
+    gradient = jax.grad(lambda s: s(0.25) + s(0.25, 1))(spline)
+    assert_close(gradient.coefficients, [0.75 - 1, 0.25 + 1], 1e-6)
+    assert_close(gradient.residue, 0)
 
 
 def test_the_terms_of_an_additive_model_ignore_the_level():
