@@ -15,7 +15,7 @@ from jaxsplines._backend.arithmetic import largest_row, pad_axis
 from jaxsplines._bspline.space import Space
 from jaxsplines._linalg import banded
 from jaxsplines._solve.bridge import bridge_penalty, bridge_width
-from jaxsplines._solve.equations import Equations, Prior
+from jaxsplines._solve.equations import CONDITION_PER_INFLATION, Equations, Prior
 from jaxsplines._solve.penalty import Penalty, StrengthRange
 
 _LEAST_RELATIVE_PIVOT = 1e-15
@@ -76,11 +76,9 @@ class BandedInverse(NamedTuple):
     def conditions(self, gram: Array) -> tuple[Array, Array]:
         if self.null is None:
             return self.factor.condition, self.factor.condition
-        # The largest variance inflation factor.
-        of_gram = largest_row(self.band()[:, 0] * gram[:, 0])
-        return jnp.maximum(
-            self.factor.condition, jnp.maximum(self.null.condition, of_gram)
-        ), of_gram
+        inflation = largest_row(self.band()[:, 0] * gram[:, 0])
+        whole = jnp.maximum(self.factor.condition, jnp.maximum(self.null.condition, inflation))
+        return whole, CONDITION_PER_INFLATION * inflation
 
 
 class BandedEquations(Equations):

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import pad_axis
 from jaxsplines._linalg import dense
-from jaxsplines._solve.equations import Equations, Prior
+from jaxsplines._solve.equations import CONDITION_PER_INFLATION, Equations, Prior
 from jaxsplines._solve.penalty import Penalty, StrengthRange, stack_rows
 from jaxsplines._solve.rank import SINGULAR_CONDITION
 
@@ -69,7 +69,7 @@ class DenseInverse(NamedTuple):
             (dense.diagonal(self.matrix) * dense.diagonal(matrix)).max(axis=1)
             for matrix in (self.inverted, gram)
         )
-        return jnp.where(self.aliased, jnp.inf, whole), of_gram
+        return jnp.where(self.aliased, jnp.inf, whole), CONDITION_PER_INFLATION * of_gram
 
 
 class DenseEquations(Equations):

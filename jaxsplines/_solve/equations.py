@@ -19,6 +19,9 @@ from jax import Array, lax
 from jaxsplines._solve.loss import Quadratic
 from jaxsplines._solve.penalty import StrengthRange
 
+# The largest variance inflation factor falls short of the condition number by about this factor.
+CONDITION_PER_INFLATION = 10
+
 
 class Prior(NamedTuple):
     """All that is added to a Gram matrix, or taken out of it."""
