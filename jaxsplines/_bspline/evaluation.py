@@ -81,6 +81,7 @@ def evaluate(
     residue = None if residue is None else jnp.where(missing, 0, residue)
     domain = domain_of(knot_vector, degree)
 
+    @functools.cache
     def derived(order: int) -> tuple[Array, Array, int, Array | int]:
         """A derivative's knot vector, coefficients and degree, and a constant to add to it."""
         operation = functools.partial(differentiate, degree=degree, times=order)

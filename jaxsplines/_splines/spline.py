@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxsplines._backend.arithmetic import divide_or_zero
-from jaxsplines._backend.residue import Split, joined, split, split_on_host
+from jaxsplines._backend.residue import Split, joined, split_on_host
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._backend.sharding import with_inferred_sharding
 from jaxsplines._bspline import calculus
@@ -393,13 +393,12 @@ class Spline:
 @jax.jit
 def raised(spline: Spline, level: Axis) -> Spline:
     """Add each series' level to a spline. Its residue keeps the digits that this would cost."""
-    dtype = spline.coefficients.dtype
 
-    def kernel(coefficients: Split, level: Axis) -> Split:
-        return split(level.absolute(joined(*coefficients)), dtype)
+    def add_level(knots: Array, coefficients: Array, origin: Array) -> tuple[Array, Array]:
+        return knots, Axis(origin).absolute(coefficients)
 
-    arrays, rank = ((spline.coefficients, spline.residue), level), len(spline.batch_shape)
-    coefficients, residue = map_series(kernel, *arrays, rank=rank, dtype=dtype)
+    arrays = spline.knot_offsets, spline.coefficients, spline.residue, level.origin
+    _, coefficients, residue = in_float64(add_level, *arrays)
     return replace(spline, coefficients=coefficients, residue=residue)
 
 
