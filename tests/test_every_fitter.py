@@ -143,7 +143,7 @@ def test_kernels_that_are_sized_for_an_accelerator_give_the_same_answers(monkeyp
 @pytest.mark.parametrize("series", [8, 20_000])
 def test_on_a_gpu_no_loop_takes_a_pass_for_each_point_or_small_tile(series):
     array = jax.ShapeDtypeStruct((series, 1024), np.float32)
-    program = jax.jit(lambda x, y: (js.smooth(x, y, lam=1.0).edf, js.fit(x, y, QUADRATIC).rss))
+    program = jax.jit(lambda x, y: (js.smooth(x, y).edf, js.fit(x, y, QUADRATIC).rss))
     text = program.trace(array, array).lower(lowering_platforms=("cuda",)).as_text()
     lengths = re.findall(r"cond \{\s+\S+ = stablehlo.constant dense<(\d+)>", text)
     assert max(map(int, lengths)) < 1024 / 8
