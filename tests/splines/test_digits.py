@@ -95,8 +95,6 @@ SCIPY = {
 @pytest.mark.parametrize("name", SCIPY)
 def test_each_of_scipys_classes_converts(name):
     theirs, at = SCIPY[name](), np.r_[-0.5, X[0], 0.4, 1.5, 2.5, 4.0, X[-1], 4.8]
-    if name == "CubicSpline":
-        at = at[1:]
     assert_close(js.Spline.from_scipy(theirs)(at), theirs(at).T, 2e-5)
 
 
