@@ -21,9 +21,10 @@ from jaxsplines._results.fit import Fit
 from jaxsplines._select.select import Selection, select
 from jaxsplines._smooth.smooth import smooth
 from jaxsplines._splines.basis import Basis, LocalDesign
-from jaxsplines._splines.bsplines import BSplineBasis, PeriodicBasis
+from jaxsplines._splines.bsplines import BSplineBasis
 from jaxsplines._splines.natural import NaturalBasis
 from jaxsplines._splines.ordered_knots import ordered_knots, unconstrained_knots
+from jaxsplines._splines.periodic import PeriodicBasis
 from jaxsplines._splines.r_style import bs, ns
 from jaxsplines._splines.spline import Pieces, Spline
 from jaxsplines._splines.truncated_power import TruncatedPowerBasis

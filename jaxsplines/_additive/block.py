@@ -13,7 +13,7 @@ from jaxsplines._backend.fusion import materialise
 from jaxsplines._linalg import banded
 from jaxsplines._solve.bridge import bridge_penalty
 from jaxsplines._solve.dense_equations import TermMatrices
-from jaxsplines._solve.design import SpanDesign
+from jaxsplines._solve.ragged_periodic import span_design
 from jaxsplines._solve.roughness import Roughness
 from jaxsplines._splines.basis import Basis
 
@@ -31,7 +31,7 @@ class Block:
     ) -> None:
         space, knots = basis.space, basis.layout(x.dtype)
         self.space, self.breaks = space, knots.breaks
-        self.design = SpanDesign(space, knots.breaks, jnp.where(jnp.isfinite(x), x, 0))
+        self.design = span_design(space, knots.breaks, jnp.where(jnp.isfinite(x), x, 0))
         self.penalty = None if roughness is None else roughness.on(space, knots)
         self.means = None
         if counted is not None:

@@ -117,11 +117,11 @@ def basis_of(term: TermSpec, levels: tuple[Level, ...] | None) -> Basis:
 
 def bspline_values(basis: Basis, x: Array) -> Array:
     """`(..., m, bspline_count)`, and finite whatever x is."""
-    entries = basis.bspline_entries(jnp.where(jnp.isfinite(x), x, 0), 0)
-    return dense_rows(*entries, basis.space.bspline_count)
+    entries = basis.solved_entries(jnp.where(jnp.isfinite(x), x, 0))
+    return dense_rows(*entries, basis.solved_size)
 
 
 def by_term(bases: Sequence[Basis], coefficients: Array) -> list[Array]:
     """Split the last axis into the intercept and each term's part."""
-    ends = np.cumsum([1, *(basis.space.bspline_count for basis in bases)])
+    ends = np.cumsum([1, *(basis.solved_size for basis in bases)])
     return jnp.split(coefficients, ends[:-1], axis=-1)

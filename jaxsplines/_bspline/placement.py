@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import lookup
 from jaxsplines._backend.sorting import first_of_each, sort_rows
+from jaxsplines._bspline.tails import Tails, onto_domain
 from jaxsplines._data.arrays import AnyArray
 from jaxsplines._data.status import Status, flag
 
@@ -47,13 +48,22 @@ def uniform_knots(count: int | Array, domain: Array, slots: int | None = None) -
 
 
 def quantile_knots(
-    count: int | Array, x: Array, weights: Array, domain: Array, slots: int | None = None
+    count: int | Array,
+    x: Array,
+    weights: Array,
+    domain: Array,
+    slots: int | None = None,
+    *,
+    periodic: bool = False,
 ) -> Array:
     """Place `count` distinct knots strictly inside the domain, at quantiles of the x there.
 
     Where ties would repeat a knot or put one on an end, the quantiles are those of the
-    distinct values; with fewer than two of these, the knots are uniform.
+    distinct values; with fewer than two of these, the knots are uniform. If the domain is
+    `periodic`, each x counts at its phase.
     """
+    if periodic:
+        x = jnp.where(jnp.isfinite(x), onto_domain(domain, Tails("periodic"), jnp.nan_to_num(x)), x)
     counted = usable(x, weights) & (x >= domain[:, :1]) & (x <= domain[:, 1:])
     ordered = sort_rows(jnp.where(counted, x, jnp.inf))
     steps = _steps(count, slots)[None]

@@ -23,9 +23,9 @@ from jaxsplines._solve.lam import Lam
 from jaxsplines._solve.roughness import Roughness
 from jaxsplines._solve.sums import Sums
 from jaxsplines._splines.basis import Basis
-from jaxsplines._splines.bsplines import BSplineBasis, PeriodicBasis
+from jaxsplines._splines.bsplines import BSplineBasis
 from jaxsplines._splines.natural import NaturalBasis
-from jaxsplines._splines.ragged_periodic import RaggedPeriodicBasis
+from jaxsplines._splines.periodic import PeriodicBasis
 from jaxsplines._splines.spline import Spline
 from jaxsplines._splines.truncated_power import TruncatedPowerBasis
 from jaxsplines.nn._grid import Grid
@@ -68,8 +68,8 @@ _RECORD_NAMES = {"roughness": "penalty", "recorded": "history"}
 _BASES: dict[str, type[Basis]] = {
     "bspline": BSplineBasis,
     "natural": NaturalBasis,
+    "ragged_periodic": PeriodicBasis,
     "periodic": PeriodicBasis,
-    "ragged_periodic": RaggedPeriodicBasis,
     "truncated_power": TruncatedPowerBasis,
 }
 _TYPES = {cls: name for name, (cls, _) in _PLAIN.items()}
@@ -105,7 +105,8 @@ def _describe(node: Any) -> Any:
             return _record(name, node, **renamed)
         case Basis() if type(node) in _KINDS:
             positions = {"knots": node.knot_offsets, "domain": node.domain_offsets}
-            kind = {"kind": _KINDS[type(node)], "continuity": vars(node).get("continuity")}
+            name = "ragged_periodic" if vars(node).get("ragged") else _KINDS[type(node)]
+            kind = {"kind": name, "continuity": vars(node).get("continuity")}
             return _record("basis", node, **kind, **positions, **_origin(node.axis))
         case Spline():
             tails = {"extrapolation": node.tails.kind, "extrapolation_degree": node.tails.order}
@@ -129,6 +130,7 @@ def _build(record: Record) -> Any:
     match name:
         case "basis":
             cls = _BASES[fields["kind"]]
+            fields = fields | {"ragged": fields["kind"] == "ragged_periodic"}
             values = {key: fields[key] for key in cls.__dataclass_fields__ if key in fields}
             positions = {"knot_offsets": fields["knots"], "domain_offsets": fields["domain"]}
             return assemble(cls, **values, **positions, axis=_axis(fields))

@@ -27,12 +27,12 @@ from jaxsplines._data.arrays import (
 )
 from jaxsplines._data.axis import Axis
 from jaxsplines._data.points import Data
-from jaxsplines._data.pytrees import assemble, pytree, replace, static
+from jaxsplines._data.pytrees import pytree, replace, static
 from jaxsplines._data.status import Status, flag
 from jaxsplines._fit.task import Task, prepare
 from jaxsplines._splines.basis import Basis
-from jaxsplines._splines.bsplines import BSplineBasis, PeriodicBasis
-from jaxsplines._splines.ragged_periodic import RaggedPeriodicBasis
+from jaxsplines._splines.bsplines import BSplineBasis
+from jaxsplines._splines.periodic import PeriodicBasis
 
 _GIVEN, _UNIFORM, _QUANTILE = range(3)
 
@@ -76,6 +76,7 @@ class Stack:
         breaks, status = make_breaks(self.knots, self.domains)
         inside = (self.knots > self.domains[..., :1]) & (self.knots < self.domains[..., 1:])
         outside = flag(inside.sum(axis=-1) < self._counts, Status.KNOT_OUTSIDE)
+        outside *= not isinstance(self.basis, PeriodicBasis)
         return breaks, status & ~Status.KNOT_OUTSIDE.value | outside
 
     def pick(self, chosen: Array) -> tuple[Basis, Array]:
@@ -118,11 +119,13 @@ def _on_axis(basis: Basis, axis: Axis, data: Data) -> Basis:
 def stack(candidates: Sequence[Basis], x: AnyArray, task: Task) -> Stack:
     """Place candidates of one kind, given `measure_data` and x as the caller gave it."""
     first = candidates[0]
-    if isinstance(first, PeriodicBasis):
+    if periodic := isinstance(first, PeriodicBasis):
         # The data may lie many periods from the domain, which must not lose its digits.
         task = measure_data(x, task.data.y, task.data.weights, like=first)
     data, rank, dtype = task.data, task.data.rank, task.data.x.dtype
     candidates = [_on_axis(candidate, task.basis.known_axis, data) for candidate in candidates]
+    if periodic and _have_one_domain(candidates):
+        data = data._replace(x=to_device(candidates[0].measure(with_rank(x, rank), dtype), dtype))
     counts = tuple(candidate.n_knots for candidate in candidates)
     rules = [_rule(candidate) for candidate in candidates]
     knots, domains = _place(
@@ -132,16 +135,11 @@ def stack(candidates: Sequence[Basis], x: AnyArray, task: Task) -> Stack:
         *(with_rank(np.array(a, np.int32), rank) for a in (rules, counts)),
         _QUANTILE in rules,
         _QUANTILE in rules or any(candidate.domain_offsets is None for candidate in candidates),
+        periodic,
     )
-    basis, offsets = (
-        replace(candidates[0], knot_offsets=None, domain_offsets=None, n_knots=max(counts)),
-        data.x,
-    )
-    if isinstance(first, PeriodicBasis):
-        basis = assemble(RaggedPeriodicBasis, **vars(basis))
-        if _have_one_domain(candidates):
-            offsets = to_device(candidates[0].measure(with_rank(x, rank), dtype), dtype)
-    return Stack(basis, offsets, task.rounded_from, knots, domains, counts)
+    basis = replace(candidates[0], knot_offsets=None, domain_offsets=None, n_knots=max(counts))
+    basis = replace(basis, ragged=True) if periodic else basis
+    return Stack(basis, data.x, task.rounded_from, knots, domains, counts)
 
 
 def _rule(basis: Basis) -> int:
@@ -164,7 +162,7 @@ def _stacked(rows: Sequence[AnyArray], length: int, rank: int, dtype: np.dtype) 
     return module.stack(module.broadcast_arrays(*padded), axis=-2).astype(dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6))
+@functools.partial(jax.jit, static_argnums=(5, 6, 7))
 def _place(
     data: Data,
     knots: Array,
@@ -173,6 +171,7 @@ def _place(
     counts: Array,
     quantiles: bool,
     needs_x: bool,
+    periodic: bool,
 ) -> tuple[Array, Array]:
     slots = knots.shape[-1]
 
@@ -189,7 +188,7 @@ def _place(
             placed = jnp.where(rule == _GIVEN, given, uniform_knots(count, domain, slots))
             if quantiles:
                 at_quantiles = quantile_knots(
-                    jnp.maximum(count, 1), x, jnp.ones((1, 1)), domain, slots
+                    jnp.maximum(count, 1), x, jnp.ones((1, 1)), domain, slots, periodic=periodic
                 )
                 placed = jnp.where(rule == _QUANTILE, at_quantiles, placed)
             return jnp.where(jnp.arange(slots)[None] < count, placed, domain[:, 1:])

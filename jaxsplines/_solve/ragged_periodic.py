@@ -17,7 +17,7 @@ from jaxsplines._bspline.space import Space, alternating
 from jaxsplines._bspline.tails import Tails, onto_domain
 from jaxsplines._linalg import banded
 from jaxsplines._solve.bridge import bridge_penalty, bridge_stencil
-from jaxsplines._solve.design import Design, make_design, transpose_of
+from jaxsplines._solve.design import Design, SpanDesign, make_design, transpose_of
 from jaxsplines._solve.variance import factor_of, variance_at
 
 
@@ -111,8 +111,30 @@ class WrappedDesign:
         return _wrap_band(gram, self.breaks), self._wrap(projected)
 
     def _wrap(self, vector: Array) -> Array:
-        rows = alternating(jnp.arange(len(vector))[:, None], spans_in_use(self.breaks).T)
-        return _add_rows_at(vector, rows, self.space.size)
+        return _wrap_vector(vector, self.breaks)
+
+
+class _WrappedSpans(SpanDesign):
+    """The `polynomials` and `gathered` of a ragged space, from the spans of its unrolled one."""
+
+    def __init__(self, space: RaggedPeriodicSpace, breaks: Array, x: Array) -> None:
+        super().__init__(space.unrolled, breaks, x)
+        self.ragged = space
+
+    def local(self, unknowns: Array) -> Array:
+        return super().local(self.ragged.unwrap(unknowns.T, self.breaks).T)
+
+    def gathered(self, sums: Array) -> Array:
+        return _wrap_vector(super().gathered(sums), self.breaks)
+
+
+def span_design(space: Space, breaks: Array, x: Array) -> SpanDesign:
+    """A `SpanDesign` of any space, for its values and projections."""
+    return (
+        _WrappedSpans(space, breaks, x)
+        if isinstance(space, RaggedPeriodicSpace)
+        else SpanDesign(space, breaks, x)
+    )
 
 
 @make_design.register
@@ -145,6 +167,11 @@ def _variance_at(
 def _slots(row: Array, column: Array, stride: int) -> Array:
     """Where entries of a symmetric matrix lie in its flattened band."""
     return jnp.minimum(row, column) * stride + jnp.abs(row - column)
+
+
+def _wrap_vector(vector: Array, breaks: Array) -> Array:
+    rows = alternating(jnp.arange(len(vector))[:, None], spans_in_use(breaks).T)
+    return _add_rows_at(vector, rows, breaks.shape[1] - 1)
 
 
 def _wrap_band(band: Array, breaks: Array) -> Array:

@@ -25,6 +25,8 @@ from jaxsplines._bspline.recursion import cox_de_boor
 from jaxsplines._bspline.space import Space
 from jaxsplines._data.arrays import one_of, whole_number
 from jaxsplines._solve.penalty import Penalty
+from jaxsplines._solve.ragged_penalty import wrapped_penalty
+from jaxsplines._solve.ragged_periodic import RaggedPeriodicSpace
 
 PenaltyKind = Literal["derivative", "difference", "ridge"]
 
@@ -72,6 +74,14 @@ class Roughness:
 
     def on(self, space: Space, knots: Knots) -> Penalty:
         """In a kernel: the penalty of a tile."""
+        if isinstance(space, RaggedPeriodicSpace):
+            return wrapped_penalty(
+                lambda line, breaks: self.on(line, Knots(breaks)),
+                self.order,
+                self.kind == "difference",
+                space,
+                knots.breaks,
+            )
         if self.kind == "derivative":
             return _derivative_penalty(space, knots.breaks, self.order)
         if self.kind == "difference":

@@ -77,7 +77,7 @@ class Basis(abc.ABC):
     def __init__(
         self, knots: ArrayInput, degree: int, domain: ArrayInput | None, placement: KnotPlacement
     ) -> None:
-        count, positions, ends, axis = convert_positions(knots, domain)
+        count, positions, ends, axis = convert_positions(knots, domain, self._settled)
         placement = one_of(placement, "placement", get_args(KnotPlacement))
         if positions is None and ends is not None and (placement == "uniform" or count == 0):
             positions = uniform_knots(count, ends)
@@ -90,6 +90,12 @@ class Basis(abc.ABC):
             placement=placement,
             linear_tails=False,
         )
+
+    def _settled(self, knots: AnyArray, domain: AnyArray, axis: Axis) -> AnyArray:
+        """Reconcile the sorted knots with the domain that was given along with them."""
+        if is_traced(knots, domain) or domain.size > 2:
+            return knots
+        return checked_knots(knots, domain, axis)
 
     @property
     @abc.abstractmethod
@@ -138,7 +144,7 @@ class Basis(abc.ABC):
         """The design matrix at `(..., m)` points, `(..., m, size)`.
 
         Without the `intercept` there is one column fewer, and constants leave the span: these
-        are the default columns of R's `bs` and `ns`. An unplaced basis is placed on x first.
+        are the default columns of R's `bs` and `ns`. The basis must be placed.
         """
         return self._design(x, derivative, intercept, dense=True)
 
@@ -152,11 +158,7 @@ class Basis(abc.ABC):
         `kind` is `"derivative"`, `"difference"` or `"ridge"`. The basis must be placed.
         """
         roughness = Roughness.checked(self.space, kind, order)
-        if not self.is_placed:
-            raise ValueError(
-                "The penalty depends on the knots and the domain, which are not fixed yet. "
-                "Call basis.place(x) first, or use the basis of a fit."
-            )
+        self._require_placed("Its penalty depends on that")
         basis = self.with_rank(len(self.batch_shape))
         if is_traced(*jax.tree.leaves(basis)):
             return basis._penalty(roughness, float_dtype(self.knot_offsets, self.domain_offsets))
@@ -219,13 +221,8 @@ class Basis(abc.ABC):
         offsets = to_device(offsets, dtype)
         if basis.is_placed:
             return basis, offsets
-        # Quantiles are of where the points are, not of where a period wraps them to.
-        unwrapped = (
-            offsets if basis.space.ends != "periodic" else basis.known_axis.offsets(x, dtype)
-        )
-        if basis.knot_offsets is None and basis.placement == "quantile" and weights is None:
-            unwrapped = _presorted(unwrapped)
-        knots, domain = basis._open_positions(unwrapped, weights)
+        sorts = basis.knot_offsets is None and basis.placement == "quantile" and weights is None
+        knots, domain = basis._open_positions(_presorted(offsets) if sorts else offsets, weights)
         return replace(
             basis,
             knot_offsets=knots if basis.knot_offsets is None else basis.knot_offsets,
@@ -258,6 +255,7 @@ class Basis(abc.ABC):
     @jax.jit
     def _open_positions(self, x: Array, weights: Array | None) -> tuple[Array | None, Array]:
         count, placement, needs_knots = self.n_knots, self.placement, self.knot_offsets is None
+        periodic = self.space.ends == "periodic"
 
         def kernel(x: Array, weights: Array, domain: Array | None) -> tuple[Array | None, Array]:
             domain = data_range(x, weights) if domain is None else domain
@@ -265,7 +263,7 @@ class Basis(abc.ABC):
                 return None, domain
             if placement == "uniform" or count == 0:
                 return uniform_knots(count, domain), domain
-            return quantile_knots(count, x, weights, domain), domain
+            return quantile_knots(count, x, weights, domain, periodic=periodic), domain
 
         rank = x.ndim - 1
         weights = with_rank(equal_weights(x) if weights is None else weights, rank)
@@ -312,9 +310,32 @@ class Basis(abc.ABC):
         constant = coefficients[..., :1]
         return constant, coefficients[..., 1 : self.size] - constant
 
+    def _require_placed(self, consequence: str) -> None:
+        if not self.is_placed:
+            lacking = "domain" if self.knot_offsets is not None or not self.n_knots else "knots"
+            raise ValueError(
+                f"This basis has no fixed {lacking} yet. {consequence}. Place it once, on the "
+                "training points, with `basis = basis.place(x)`, or use the `basis` of a fit."
+            )
+
+    @property
+    def _ignores_domain(self) -> bool:
+        """Whether the knots alone determine the functions."""
+        return self.degree == 0
+
+    def _on_any_domain(self, x: AnyArray, dtype: np.dtype) -> Self:
+        """An unplaced basis on a domain around its knots, if its functions do not depend on it."""
+        if not self._ignores_domain or (self.knot_offsets is None and self.n_knots):
+            self._require_placed("Other points would get other columns")
+        basis = self if self.axis else self.on_axis(Axis.for_points(x, None, None, dtype), dtype)
+        knots = np.zeros(0) if basis.knot_offsets is None else basis.knot_offsets
+        reach = 1 + 2 * abs(knots).max(axis=-1, keepdims=True, initial=0)
+        domain = reach * with_rank(np.array([-1, 1], reach.dtype), reach.ndim - 1)
+        return replace(basis, knot_offsets=knots, domain_offsets=domain)
+
     def _design(self, x: ArrayInput, derivative: int, intercept: bool, dense: bool) -> AnyArray:
         points, dtype, scalar = as_query(x, self.batch_shape, None)
-        basis = self if self.is_placed else self.place(points)
+        basis = self if self.is_placed else self._on_any_domain(points, dtype)
         derivative = whole_number(derivative, "derivative")
         return basis.design_at(
             basis.measure(points, dtype), derivative, bool(intercept), dense, scalar
@@ -348,6 +369,15 @@ class Basis(abc.ABC):
         """The B-splines that act at each offset, and their values: `(degree + 1, ..., m)`."""
         knot_vector, _ = self.padded_knots(x.dtype)
         return extrapolated_values(knot_vector, self.degree, self.tails, x, derivative)
+
+    @property
+    def solved_size(self) -> int:
+        """How many coefficients the solver returns, and `from_bsplines` takes."""
+        return self.space.bspline_count
+
+    def solved_entries(self, x: Array) -> tuple[Array, Array]:
+        """Which of those act at each offset, and what multiplies them."""
+        return self.bspline_entries(x, 0)
 
 
 def _presorted(x: AnyArray) -> AnyArray:

@@ -1,4 +1,4 @@
-"""The bases whose functions are B-splines, as in de Boor (1978), A Practical Guide to Splines."""
+"""The basis whose functions are B-splines, as in de Boor (1978), A Practical Guide to Splines."""
 
 from jaxsplines._bspline.placement import KnotPlacement
 from jaxsplines._bspline.space import Space
@@ -48,40 +48,3 @@ class BSplineBasis(Basis):
     def space(self) -> Space:
         multiplicity = self.degree - self.continuity
         return Space(self.degree, self.n_knots + 1, multiplicity, linear_tails=self.linear_tails)
-
-
-@pytree
-class PeriodicBasis(Basis):
-    """B-splines wrapped around one period, as smooth there as at any knot.
-
-    The ends of the domain count as one knot, so there are `K + 1` functions.
-
-    Args:
-        knots: The count of interior knots, or their positions, `(..., K)`.
-        degree: From 0 to 15.
-        domain: One period, `(lower, upper)`. x may lie anywhere.
-        placement: Where a count of knots goes: `"uniform"`ly, or at `"quantile"`s of x.
-
-    Example:
-        >>> hours = PeriodicBasis(5, domain=(0, 24))
-        >>> bool((hours(3.0) == hours(27.0)).all())
-        True
-    """
-
-    def __init__(
-        self,
-        knots: int | ArrayInput,
-        degree: int = 3,
-        *,
-        domain: ArrayInput,
-        placement: KnotPlacement = "uniform",
-    ) -> None:
-        if domain is None:
-            raise ValueError(
-                "A periodic basis needs its period: pass domain=(start, start + period)."
-            )
-        super().__init__(knots, degree, domain, placement)
-
-    @property
-    def space(self) -> Space:
-        return Space(self.degree, self.n_knots + 1, ends="periodic")

@@ -1,5 +1,7 @@
 """Convert and check the `knots` and `domain` arguments of a basis."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -12,17 +14,24 @@ from jaxsplines._data.arrays import (
     float_dtype,
     is_traced,
     whole_number,
+    with_rank,
 )
 from jaxsplines._data.axis import Axis
 
+# As a share of the period. It covers knots that were typed or computed in float32.
+_SAME_PHASE = 1e-6
+
 
 def convert_positions(
-    knots: ArrayInput, domain: ArrayInput | None
+    knots: ArrayInput,
+    domain: ArrayInput | None,
+    settled: Callable[[AnyArray, AnyArray, Axis], AnyArray],
 ) -> tuple[int, AnyArray, AnyArray, Axis | None]:
     """Return the count of knots, the knots and the domain as offsets, and their axis.
 
     Each of the last three is None if the arguments do not determine it. Concrete offsets
-    stay NumPy float64, so a basis serves either precision.
+    stay NumPy float64, so a basis serves either precision. If both knots and a domain are
+    given, `settled` makes the final knots from them.
     """
     given, ends = _as_knots(knots), as_domain(domain)
     count = given if isinstance(given, int) else given.shape[-1]
@@ -44,10 +53,10 @@ def convert_positions(
         if not np.isfinite(positions).all():
             raise ValueError("knots must be finite, but some are NaN or infinite.")
         positions = np.sort(positions)
-        if isinstance(ends, np.ndarray) and ends.size == 2:
-            positions = checked_knots(positions, ends, axis)
     elif positions is not None:
         positions = jnp.sort(positions)
+    if positions is not None and ends is not None:
+        positions = settled(positions, ends, axis)
     return count if positions is None else positions.shape[-1], positions, ends, axis
 
 
@@ -66,6 +75,30 @@ def checked_knots(knots: np.ndarray, domain: np.ndarray, axis: Axis) -> np.ndarr
         )
     on_ends = (knots <= lower + slack) | (knots >= upper - slack)
     return knots[..., ~on_ends.all(axis=tuple(range(knots.ndim - 1)))]
+
+
+def knots_in_period(knots: AnyArray, domain: AnyArray) -> AnyArray:
+    """Wrap sorted knots into a period, where those that add nothing are parked on its right end.
+
+    The ends of the period are a knot already, and a phase that several periods give counts in
+    one of them. Concrete knots lose the places that are parked in every series.
+    """
+    module = array_module(knots, domain)
+    lower, upper = domain[..., :1], domain[..., 1:]
+    period = upper - lower
+    dtype = float_dtype(knots, domain) if module is jnp else np.float64
+    slack = _SAME_PHASE * period + 2 * np.finfo(dtype).eps * abs(knots)
+    turns = module.floor((knots - lower + slack) / period)
+    phases = knots - turns * period
+    order = module.argsort(phases, axis=-1, stable=True)
+    phases, turns, slack = (module.take_along_axis(a, order, -1) for a in (phases, turns, slack))
+    index = with_rank(np.arange(phases.shape[-1], dtype=np.int32), phases.ndim - 1)
+    gaps = module.diff(phases, prepend=phases[..., :1])
+    is_new = gaps > slack + module.roll(slack, 1, axis=-1)
+    first = module.maximum.accumulate(module.where(is_new, index, 0), axis=phases.ndim - 1)
+    spare = (phases <= lower + slack) | (turns != module.take_along_axis(turns, first, -1))
+    phases = module.sort(module.where(spare & ~module.isnan(phases), upper, phases), axis=-1)
+    return phases if module is jnp else phases[..., : (~spare).sum(axis=-1).max(initial=0)]
 
 
 def check_domain(ends: np.ndarray, given: ArrayInput | None) -> None:

@@ -15,7 +15,8 @@ def bs(
     """R's `bs`: B-splines with `df - degree` knots at quantiles, or with given `knots`.
 
     `df` excludes the intercept, so the size is `df + 1`; `knots` always means positions;
-    and `domain` is R's `Boundary.knots`. R's default columns are `basis(x, intercept=False)`.
+    and `domain` is R's `Boundary.knots`. R's default columns are
+    `basis.place(x)(x, intercept=False)`, and the placed basis stands for R's `predict`.
 
     Example:
         >>> bs(df=6).size, bs(knots=40).knots

@@ -52,6 +52,10 @@ class TruncatedPowerBasis(Basis):
     def space(self) -> Space:
         return Space(self.degree, self.n_knots + 1, linear_tails=self.linear_tails)
 
+    @property
+    def _ignores_domain(self) -> bool:
+        return True
+
     def _entries(self, x: Array, derivative: int, intercept: bool) -> tuple[Array, Array]:
         domain = ends_of(self.breaks(x.dtype)[0])[None]
         at_ends = functools.partial(self._powers, domain)

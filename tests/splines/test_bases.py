@@ -122,6 +122,32 @@ def test_knots_never_move_once_placed(dtype):
     assert_close(basis.place(X[:10])(X[:10]), basis(X)[:10], atol=1e-7)
 
 
+@pytest.mark.parametrize(
+    "basis",
+    [
+        js.BSplineBasis(5),
+        js.BSplineBasis([0.5]),
+        js.BSplineBasis(2, 0, domain=(0, 1)),
+        js.PeriodicBasis(3, domain=(0, 1), placement="quantile"),
+        js.TruncatedPowerBasis(2, placement="uniform"),
+        js.bs(),
+        js.ns(knots=0.5),
+    ],
+    ids=repr,
+)
+def test_an_unplaced_basis_says_how_to_place_it(basis):
+    for call in (lambda: basis(X), lambda: basis.local(X), lambda: basis.penalty("ridge")):
+        with pytest.raises(ValueError, match=r"basis = basis\.place\(x\)"):
+            call()
+
+
+def test_steps_and_powers_need_no_domain():
+    x = np.array([1.0, 1.5])
+    assert js.BSplineBasis([1, 2], 0)(x).tolist() == [[0, 1, 0]] * 2
+    assert js.TruncatedPowerBasis([1, 2], 1)(x).tolist() == [[1, 1, 0, 0], [1, 1.5, 0.5, 0]]
+    assert js.TruncatedPowerBasis(0, 2)(3.0).tolist() == [1, 3, 9]
+
+
 def test_quantiles_per_series_match_numpy(dtype, tol, rng):
     x = rng.normal(size=(20, 30)) + np.arange(20)[:, None] ** 4
     weights = 1.0 * (rng.random(x.shape) > 0.2)
@@ -159,8 +185,8 @@ def test_knots_as_typed():
 
 def test_a_basis_passes_through_jit_with_its_origin(dtype, tol):
     x = 1.8e9 + 390 * X
-    basis = js.NaturalBasis([1.8e9 + 100, 1.8e9 + 200.5])
-    expected = js.NaturalBasis([100, 200.5])(390 * X)
+    basis = js.NaturalBasis([1.8e9 + 100, 1.8e9 + 200.5]).place(x)
+    expected = js.NaturalBasis([100, 200.5], domain=(0, 390))(390 * X)
     assert_close(jax.jit(lambda basis: basis(x))(basis), expected, atol=max(tol, 1e-8))
 
 
