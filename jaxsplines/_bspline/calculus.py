@@ -1,18 +1,23 @@
-"""Integrate a spline, or insert a knot into it, exactly.
+"""Integrate a spline, insert a knot into it, or expand it in powers, exactly.
 
 Each function takes `(..., n + degree + 1)` knot vectors and `(..., n)` coefficients, with as many
-batch axes, and returns the new knot vectors and coefficients.
+batch axes. Those that give a spline return its knot vectors and coefficients.
 
 References:
     de Boor (1978), A Practical Guide to Splines.
     Boehm (1980), Inserting new knots into B-spline curves.
 """
 
+import math
+
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxsplines._backend.arithmetic import divide_or_zero, pad_axis
-from jaxsplines._bspline.evaluation import domain_of, evaluate
+from jaxsplines._bspline.evaluation import domain_of, evaluate, span_polynomials, without_nan
+from jaxsplines._bspline.limits import evaluate_to_infinity
+from jaxsplines._bspline.recursion import domain_breaks
 from jaxsplines._bspline.tails import Tails
 
 
@@ -23,6 +28,26 @@ def antidifferentiate(
     for order in range(degree, degree + times):
         knot_vector, coefficients = _integral(knot_vector, coefficients, order)
     return knot_vector, coefficients
+
+
+def integrate(
+    knot_vector: Array,
+    coefficients: Array,
+    degree: int,
+    tails: Tails,
+    a: Array,
+    b: Array,
+    dtype: DTypeLike,
+) -> Array:
+    """The integrals between `(..., m)` limits, of coefficients that were rounded to `dtype`."""
+    knot_vector, coefficients, missing = without_nan(knot_vector, coefficients)
+    integral = (
+        *antidifferentiate(knot_vector, coefficients, degree),
+        degree + 1,
+        tails.integrated(1),
+    )
+    start, end = (evaluate_to_infinity(*integral, x, dtype=dtype) for x in (a, b))
+    return jnp.where(missing, jnp.nan, end - start)
 
 
 def _integral(knot_vector: Array, coefficients: Array, degree: int) -> tuple[Array, Array]:
@@ -50,3 +75,16 @@ def insert_knot(
     batch = jnp.broadcast_shapes(knot_vector.shape[:-1], knot.shape[:-1])
     both = [jnp.broadcast_to(a, (*batch, a.shape[-1])) for a in (knot_vector, knot)]
     return lax.sort(jnp.concatenate(both, axis=-1)), previous + share * (own - previous)
+
+
+def powers_by_span(knot_vector: Array, coefficients: Array, degree: int) -> Array:
+    """Each span's polynomial about its left end, `(..., spans, degree + 1)`, lowest power first."""
+    powers, left, width = span_polynomials(knot_vector, coefficients, degree, about=0)
+    scaled = [divide_or_zero(p * (width > 0), width**k) for k, p in enumerate(powers)]
+    # The table is expanded about a fixed point, so shift it along with the knot.
+    moved = domain_breaks(knot_vector, degree)[..., :-1] - left
+    shifted = [
+        sum(math.comb(j, k) * scaled[j] * moved ** (j - k) for j in range(k, degree + 1))
+        for k in range(degree + 1)
+    ]
+    return jnp.stack(shifted, axis=-1)

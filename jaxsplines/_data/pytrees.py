@@ -28,7 +28,8 @@ def pytree(cls: type[T]) -> type[T]:
     """Make a frozen dataclass a pytree that JAX rebuilds without calling `__init__`.
 
     A constructor can then convert and check its arguments, and never meets the tracers
-    and placeholders with which transformations unflatten trees.
+    and placeholders with which transformations unflatten trees. A class that must see
+    those defines `__post_unflatten__`.
     """
     cls = dataclasses.dataclass(
         frozen=True, eq=False, repr=False, init="__init__" not in vars(cls)
@@ -37,6 +38,7 @@ def pytree(cls: type[T]) -> type[T]:
     fixed = [field.name for field in fields if field.metadata.get("static")]
     leaves = [field.name for field in fields if field.name not in fixed]
     keys = [jax.tree_util.GetAttrKey(name) for name in leaves]
+    check = getattr(cls, "__post_unflatten__", None)
 
     def flatten(tree: T) -> tuple[list[PyTree], tuple[Hashable, ...]]:
         values = vars(tree)
@@ -47,7 +49,10 @@ def pytree(cls: type[T]) -> type[T]:
         return list(zip(keys, children, strict=True)), structure
 
     def unflatten(structure: tuple[Hashable, ...], children: Iterable[PyTree]) -> T:
-        return assemble(cls, **dict(zip(fixed + leaves, (*structure, *children), strict=True)))
+        tree = assemble(cls, **dict(zip(fixed + leaves, (*structure, *children), strict=True)))
+        if check is not None:
+            check(tree)
+        return tree
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     return cls

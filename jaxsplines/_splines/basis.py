@@ -44,6 +44,7 @@ from jaxsplines._splines.knots import checked_knots, convert_positions
 from jaxsplines._splines.penalty_matrix import penalty_matrix
 from jaxsplines._splines.query import as_query, measure
 from jaxsplines._splines.spline import MAX_DEGREE, TAILS, Spline, spline_on_axis
+from jaxsplines._splines.training import refuse_whole_gradient
 
 
 class LocalDesign(NamedTuple):
@@ -173,6 +174,9 @@ class Basis(abc.ABC):
         state = "placed" if self.is_placed else "not placed"
         state += ", linear tails" * self.linear_tails
         return f"{type(self).__name__}({self.n_knots} knots, degree {self.degree}, {state})"
+
+    def __post_unflatten__(self) -> None:
+        refuse_whole_gradient(self.axis, "basis or Fit")
 
     # What follows serves the library's fitters, and is not part of the public interface.
 

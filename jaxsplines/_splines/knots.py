@@ -1,10 +1,11 @@
-"""Convert and check the `knots` and `domain` arguments of a basis."""
+"""Convert and check the `knots` and `domain` arguments of a basis, and a spline's knot vector."""
 
 from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsplines._bspline.evaluation import domain_of
 from jaxsplines._data.arrays import (
     AnyArray,
     ArrayInput,
@@ -144,3 +145,31 @@ def as_domain(domain: ArrayInput | None) -> AnyArray | None:
             f"domain must be (lower, upper) or an array of shape (..., 2); got shape {array.shape}."
         )
     return _concrete_on_host(array)
+
+
+def check_lengths(knot_vector: AnyArray, coefficients: AnyArray, degree: int) -> None:
+    """Raise unless a spline of this degree can have both."""
+    count = coefficients.shape[-1] if coefficients.ndim else 0
+    if count <= degree:
+        raise ValueError(
+            f"A spline of degree {degree} needs at least {degree + 1} coefficients on the "
+            f"last axis, but they have shape {coefficients.shape}."
+        )
+    if knot_vector.shape[-1:] != (count + degree + 1,):
+        raise ValueError(
+            f"{count} coefficients of degree {degree} need a knot_vector of length "
+            f"{count + degree + 1}, but it has shape {knot_vector.shape}. It includes the "
+            f"padding: usually each end of the domain, {degree + 1} times."
+        )
+
+
+def check_order(knot_vector: np.ndarray, degree: int) -> None:
+    """Raise unless each knot vector ascends and has a domain."""
+    # A row of NaN is how a batch marks a failed series.
+    rows = knot_vector[~np.isnan(knot_vector).all(axis=-1)]
+    if not np.isfinite(rows).all() or (np.diff(rows) < 0).any():
+        raise ValueError("knot_vector must be finite and in ascending order.")
+    if (np.diff(domain_of(rows, degree)) <= 0).any():
+        raise ValueError(
+            f"The domain is empty: knot_vector[{degree}] must be below knot_vector[{-degree - 1}]."
+        )

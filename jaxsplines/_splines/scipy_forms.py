@@ -67,11 +67,18 @@ def _from_bernstein(breaks: np.ndarray, terms: np.ndarray, tails: Tails) -> BSpl
     )
 
 
-def to_scipy(form: BSplineForm, rounding: np.ndarray) -> Any:
-    """Build a `BSpline`, given how far from each knot an x may lie and yet be rounded onto it."""
+def to_scipy(form: BSplineForm, offsets: np.ndarray) -> Any:
+    """Build a `BSpline` from series that share a knot vector, which is stored as `offsets`."""
     from scipy.interpolate import BSpline
 
-    knot_vector, coefficients, degree, tails = form
+    rows, coefficients, degree, tails = form
+    knot_vector, offsets = (a.reshape(-1, a.shape[-1])[0] for a in (rows, offsets))
+    if not (rows == knot_vector).all():
+        raise ValueError(
+            "SciPy needs one knot vector for all series. Pick one: spline[i].to_scipy()."
+        )
+    # How far from each knot an x may lie, and yet be rounded onto it.
+    rounding = np.spacing(np.abs(offsets)).astype(np.float64) / 2 * (offsets.dtype == np.float32)
     breaks = knot_vector[degree : len(knot_vector) - degree]
     mode = {Tails("polynomial"): True, Tails("periodic"): "periodic"}.get(tails, False)
     # SciPy would evaluate to zero on empty spans at the ends of the domain.

@@ -4,9 +4,6 @@ The representation, and the rules for derivatives and integrals, are those of de
 Practical Guide to Splines.
 """
 
-import functools
-import math
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias, get_args
 
 import jax
@@ -14,20 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsplines._backend.arithmetic import divide_or_zero
-from jaxsplines._backend.residue import Split, joined, split_on_host
-from jaxsplines._backend.series_map import map_series
-from jaxsplines._backend.sharding import with_inferred_sharding
-from jaxsplines._bspline import calculus
-from jaxsplines._bspline.evaluation import (
-    domain_of,
-    evaluate,
-    in_float64,
-    span_polynomials,
-    without_nan,
-)
-from jaxsplines._bspline.recursion import differentiate, domain_breaks
-from jaxsplines._bspline.roots import find_roots
+from jaxsplines._backend.residue import Split, split_on_host
+from jaxsplines._bspline.evaluation import domain_of, in_float64
+from jaxsplines._bspline.recursion import domain_breaks
 from jaxsplines._bspline.tails import Tails
 from jaxsplines._data.arrays import (
     AnyArray,
@@ -42,17 +28,11 @@ from jaxsplines._data.arrays import (
     with_rank,
 )
 from jaxsplines._data.axis import Axis
-from jaxsplines._data.pytrees import (
-    assemble,
-    pytree,
-    replace,
-    select_series,
-    static,
-    without_shared_axes,
-)
-from jaxsplines._splines import scipy_forms
-from jaxsplines._splines.knots import stored_offsets
+from jaxsplines._data.pytrees import assemble, pytree, replace, select_series, without_shared_axes
+from jaxsplines._splines import operations, scipy_forms
+from jaxsplines._splines.knots import check_lengths, check_order, stored_offsets
 from jaxsplines._splines.query import as_query, measure
+from jaxsplines._splines.training import refuse_whole_gradient
 
 if TYPE_CHECKING:
     from scipy.interpolate import BPoly, BSpline, PPoly, UnivariateSpline
@@ -82,7 +62,7 @@ class Pieces(NamedTuple):
 
 
 @pytree
-class Spline:
+class Spline(operations.SplineFields):
     """The curve `sum(coefficients[..., j] * B_j(x))`, where B_j are B-splines.
 
     Args:
@@ -100,15 +80,6 @@ class Spline:
         ([0.5, 1.0], 1.0)
     """
 
-    coefficients: Array
-    residue: Array | None
-    """What float32 lost of the coefficients. Derivatives need it beside a large level or between
-    close knots."""
-    knot_offsets: AnyArray
-    axis: Axis
-    degree: int = static()
-    tails: Tails = static()
-
     def __init__(
         self,
         knot_vector: ArrayInput,
@@ -121,17 +92,14 @@ class Spline:
         tails = TAILS[one_of(extrapolate, "extrapolate", get_args(Extrapolation))]
         positions = as_array(knot_vector, "knot_vector", dates=True)
         values = as_array(coefficients, "coefficients")
-        _check_lengths(positions, values, degree)
+        check_lengths(positions, values, degree)
         batch = batch_shape(knot_vector=positions, coefficients=values)
         positions = with_rank(positions, len(batch))
         axis = Axis.near(positions)
         offsets = stored_offsets(axis, positions)
         if not is_traced(offsets):
-            _check_order(offsets, degree)
-        coefficients, residue = jax.tree.map(
-            lambda part: jnp.broadcast_to(jnp.array(part), (*batch, part.shape[-1])),
-            split_on_host(values, float_dtype(values)),
-        )
+            check_order(offsets, degree)
+        coefficients, residue = _stored(values, batch)
         vars(self).update(
             coefficients=coefficients,
             residue=residue,
@@ -140,11 +108,6 @@ class Spline:
             degree=degree,
             tails=tails,
         )
-
-    @property
-    def batch_shape(self) -> tuple[int, ...]:
-        """The shape of the leading axes, which index series."""
-        return self.coefficients.shape[:-1]
 
     @property
     def knot_vector(self) -> AnyArray:
@@ -166,10 +129,21 @@ class Spline:
             return "periodic with drift"
         return "zero" if self.tails.order < 0 else f"degree {self.tails.order}"
 
+    def with_coefficients(self, coefficients: ArrayInput) -> "Spline":
+        """The spline with other `(..., n)` coefficients. This is how an optimiser trains one."""
+        values = as_array(coefficients, "coefficients")
+        check_lengths(self.knot_offsets, values, self.degree)
+        frame = without_shared_axes((self.knot_offsets, self.axis), self.batch_shape)
+        batch = batch_shape(knot_vector=frame[0], origin=frame[1].origin, coefficients=values)
+        knots, axis = jax.tree.map(lambda leaf: with_rank(leaf, len(batch)), frame)
+        values, residue = _stored(values, batch)
+        return replace(self, coefficients=values, residue=residue, knot_offsets=knots, axis=axis)
+
     def __call__(self, x: ArrayInput, derivative: int = 0) -> Array:
         """The value or a derivative at `(m,)` or `(..., m)` points, as `(..., m)`.
 
-        At a knot this is the limit from the right, except at the end of the domain.
+        At a knot this is the limit from the right, except at the end of the domain. At an infinite
+        x it is the limit too, or NaN if the spline is periodic.
         """
         points, dtype, scalar = as_query(x, self.batch_shape, self.coefficients)
         periodic = self.tails == TAILS["periodic"]
@@ -177,18 +151,12 @@ class Spline:
         offsets = measure(points, self.axis, dtype, period)
         return self.at_offsets(offsets, whole_number(derivative, "derivative"), scalar)
 
-    @functools.partial(jax.jit, static_argnums=(2, 3))
-    def at_offsets(self, offsets: Array, derivative: int = 0, scalar: bool = False) -> Array:
+    def at_offsets(self, offsets: AnyArray, derivative: int = 0, scalar: bool = False) -> Array:
         """Evaluate at `(..., m)` offsets on `axis`. With `scalar`, the last axis is dropped."""
-        rank = max(offsets.ndim - 1, len(self.batch_shape))
-        arrays = jax.tree.map(
-            lambda array: with_rank(array.astype(offsets.dtype), rank),
-            (self.knot_offsets, self.coefficients, self.residue, offsets),
+        finite = isinstance(offsets, np.ndarray) and not np.isinf(offsets).any()
+        return operations.values_at(
+            self, offsets, derivative, scalar, finite or self.tails.kind != "polynomial"
         )
-        values = with_inferred_sharding(
-            lambda t, c, r, x: evaluate(t, c, self.degree, self.tails, x, derivative, r), *arrays
-        )
-        return values[..., 0] if scalar else values
 
     def derivative(self, n: int = 1) -> "Spline":
         """The n-th derivative, exact on the whole line. Jumps are ignored."""
@@ -200,38 +168,13 @@ class Spline:
 
     def _calculus(self, times: int) -> "Spline":
         """Integrate `times` times, or differentiate if that is negative."""
-        result = self._derived(times)
+        result = operations.derived(self, times)
         if not isinstance(self.knot_offsets, np.ndarray):
             return result
         # Knots on the host keep their digits, which a period needs after many repeats.
         added, length = result.degree - self.degree, self.knot_offsets.shape[-1]
         index = np.arange(-added, length + added).clip(0, length - 1)
         return replace(result, knot_offsets=self.knot_offsets[..., index])
-
-    @functools.partial(jax.jit, static_argnums=1)
-    def _derived(self, times: int) -> "Spline":
-        operation = calculus.antidifferentiate if times > 0 else differentiate
-        result = self._transformed(functools.partial(operation, times=abs(times)))
-        degree, tails = max(self.degree + times, 0), self.tails.integrated(times)
-        return replace(result, degree=degree, tails=tails)
-
-    def _transformed(self, operation: Callable[..., tuple[Array, Array]], *args: Array) -> "Spline":
-        """Apply an operation of `calculus`. Failed series stay NaN, but keep gradients finite."""
-        given = self.knot_offsets.astype(self.coefficients.dtype)
-        knot_vector, coefficients, missing = without_nan(given, self.coefficients)
-        residue = None if self.residue is None else jnp.where(missing, 0, self.residue)
-        operation = functools.partial(operation, degree=self.degree)
-        knot_vector, coefficients, residue = in_float64(
-            operation, knot_vector, coefficients, residue, *args
-        )
-        return replace(
-            self,
-            knot_offsets=jnp.where(
-                jnp.isnan(given).any(axis=-1, keepdims=True), jnp.nan, knot_vector
-            ),
-            coefficients=jnp.where(missing, jnp.nan, coefficients),
-            residue=residue,
-        )
 
     def integrate(self, a: ArrayInput, b: ArrayInput) -> Array:
         """The integral from `a` to `b`, which are scalars or are shaped like points."""
@@ -244,29 +187,10 @@ class Spline:
             for limit in (lower, upper)
         )
         positions = [split_on_host(array, dtype) for array in (self.knot_offsets, *limits)]
-        return self._integrate(positions, lower_scalar and upper_scalar)
+        return operations.integrals(self, positions, lower_scalar and upper_scalar)
 
     def _is_on_host(self, points: AnyArray) -> bool:
         return isinstance(points, np.ndarray) and not is_traced(self.axis.origin)
-
-    @functools.partial(jax.jit, static_argnums=2)
-    def _integrate(self, positions: list[Split], scalar: bool) -> Array:
-        degree, tails = self.degree, self.tails
-        # A Taylor tail of the same degree is the same curve, and has a limit at infinity.
-        tails = (Tails("taylor", degree) if tails.kind == "polynomial" else tails).integrated(1)
-
-        def kernel(*parts: Split) -> Array:
-            coefficients, knot_vector, a, b = (joined(*part) for part in parts)
-            knot_vector, coefficients, missing = without_nan(knot_vector, coefficients)
-            integral = calculus.antidifferentiate(knot_vector, coefficients, degree)
-            start, end = (evaluate(*integral, degree + 1, tails, x) for x in (a, b))
-            return jnp.where(missing, jnp.nan, end - start)
-
-        parts = (self.coefficients, self.residue), *positions
-        rank = max(leaf.ndim for leaf in jax.tree.leaves(parts)) - 1
-        parts = jax.tree.map(lambda leaf: with_rank(leaf, rank), parts)
-        integrals = map_series(kernel, *parts, rank=rank, dtype=positions[0][0].dtype)
-        return integrals[..., 0] if scalar else integrals
 
     def roots(self) -> AnyArray:
         """The distinct zeros in the domain, ascending, in the caller's units.
@@ -275,28 +199,7 @@ class Spline:
             `(..., spans * degree)`, padded with NaN (NaT for dates). A jump across zero is
             no root, and neither is a span on which the spline is zero throughout.
         """
-        return self.axis.restore(self._roots())
-
-    @jax.jit
-    def _roots(self) -> Array:
-        dtype = self.coefficients.dtype
-        if self.degree == 0:
-            return self.coefficients[..., :0]
-
-        def kernel(knot_vector: Array, coefficients: Array, missing: Array) -> Array:
-            return find_roots(self.degree, float(jnp.finfo(dtype).eps), knot_vector, coefficients)
-
-        return self._map(kernel, footprint=4 * self.coefficients.shape[-1] * self.degree)
-
-    def _map(self, kernel: Callable[..., Array], footprint: int | None = None) -> Array:
-        """Map a kernel of what `without_nan` returns, with all the coefficients' digits."""
-
-        def on_tile(knot_vector: Array, coefficients: Split) -> Array:
-            return kernel(*without_nan(knot_vector, joined(*coefficients)))
-
-        arrays = self.knot_offsets, (self.coefficients, self.residue)
-        rank, dtype = len(self.batch_shape), self.coefficients.dtype
-        return map_series(on_tile, *arrays, rank=rank, dtype=dtype, footprint=footprint)
+        return self.axis.restore(operations.root_offsets(self))
 
     def insert_knot(self, x: ArrayInput) -> "Spline":
         """The same curve with one more knot, a scalar or one per series, in the domain.
@@ -309,41 +212,17 @@ class Spline:
                 f"insert_knot takes one knot per series, but x has shape {knot.shape[:-1]} "
                 f"and the batch has shape {self.batch_shape}. Call it once for each knot."
             )
-        spline, outside = self._insert(measure(knot, self.axis, self.coefficients.dtype))
+        spline, outside = operations.with_knot(
+            self, measure(knot, self.axis, self.coefficients.dtype)
+        )
         if not is_traced(outside) and outside:
             raise ValueError(f"The new knot {x} lies outside the domain {self.domain}.")
         return spline
 
-    @jax.jit
-    def _insert(self, knot: Array) -> tuple["Spline", Array]:
-        knot = with_rank(knot, len(self.batch_shape))
-        domain = domain_of(self.knot_offsets, self.degree).astype(knot.dtype)
-        outside = (knot < domain[..., :1]) | (knot > domain[..., 1:]) | jnp.isnan(knot)
-        result = self._transformed(calculus.insert_knot, knot)
-        coefficients = jnp.where(outside, jnp.nan, result.coefficients)
-        return replace(result, coefficients=coefficients), outside.any()
-
     def pieces(self) -> Pieces:
         """The breakpoints, and each span's polynomial about its left end."""
         breaks = domain_breaks(self.knot_offsets, self.degree)
-        return Pieces(self._restore(breaks), self._power_coefficients())
-
-    @jax.jit
-    def _power_coefficients(self) -> Array:
-        degree = self.degree
-
-        def kernel(knot_vector: Array, coefficients: Array, missing: Array) -> Array:
-            powers, left, width = span_polynomials(knot_vector, coefficients, degree, about=0)
-            scaled = [divide_or_zero(p * (width > 0), width**k) for k, p in enumerate(powers)]
-            # The table is expanded about a fixed point, so shift it along with the knot.
-            moved = domain_breaks(knot_vector, degree)[:, :-1] - left
-            shifted = [
-                sum(math.comb(j, k) * scaled[j] * moved ** (j - k) for j in range(k, degree + 1))
-                for k in range(degree + 1)
-            ]
-            return jnp.where(missing[..., None], jnp.nan, jnp.stack(shifted, axis=-1))
-
-        return self._map(kernel)
+        return Pieces(self._restore(breaks), operations.span_powers(self))
 
     def to_scipy(self) -> "BSpline":
         """A `scipy.interpolate.BSpline` that is the same curve on the domain.
@@ -352,19 +231,9 @@ class Spline:
         SciPy has no linear or constant tails, so those become NaN. Dates become seconds.
         """
         knot_vector = Axis(self.axis.origin).restore(self.knot_offsets)
-        rows = knot_vector.reshape(-1, knot_vector.shape[-1])
-        if not (rows == rows[0]).all():
-            raise ValueError(
-                "SciPy needs one knot vector for all series. Pick one: spline[i].to_scipy()."
-            )
-        parts = jax.tree.leaves((self.coefficients, self.residue))
-        coefficients = np.array(parts, np.float64).sum(axis=0)
-        offsets = np.asarray(self.knot_offsets).reshape(rows.shape)[0]
-        rounding = (
-            np.spacing(np.abs(offsets)).astype(np.float64) / 2 * (offsets.dtype == np.float32)
-        )
-        form = scipy_forms.BSplineForm(rows[0], coefficients, self.degree, self.tails)
-        return scipy_forms.to_scipy(form, rounding)
+        coefficients = np.array(jax.tree.leaves(operations.parts_of(self)), np.float64).sum(axis=0)
+        form = scipy_forms.BSplineForm(knot_vector, coefficients, self.degree, self.tails)
+        return scipy_forms.to_scipy(form, np.asarray(self.knot_offsets))
 
     @classmethod
     def from_scipy(cls, spline: "ScipySpline") -> "Spline":
@@ -385,9 +254,19 @@ class Spline:
             f"coefficients of shape {getattr(self.coefficients, 'shape', None)})"
         )
 
+    def __post_unflatten__(self) -> None:
+        refuse_whole_gradient(self.axis, "Spline")
+
     def _restore(self, offsets: AnyArray) -> AnyArray:
         axis, offsets = without_shared_axes((self.axis, offsets), self.batch_shape)
         return axis.restore(offsets)
+
+
+def _stored(coefficients: AnyArray, batch: tuple[int, ...]) -> Split:
+    return jax.tree.map(
+        lambda part: jnp.broadcast_to(jnp.array(part), (*batch, part.shape[-1])),
+        split_on_host(coefficients, float_dtype(coefficients)),
+    )
 
 
 @jax.jit
@@ -397,7 +276,7 @@ def raised(spline: Spline, level: Axis) -> Spline:
     def add_level(knots: Array, coefficients: Array, origin: Array) -> tuple[Array, Array]:
         return knots, Axis(origin).absolute(coefficients)
 
-    arrays = spline.knot_offsets, spline.coefficients, spline.residue, level.origin
+    arrays = spline.knot_offsets, *operations.parts_of(spline), level.origin
     _, coefficients, residue = in_float64(add_level, *arrays)
     return replace(spline, coefficients=coefficients, residue=residue)
 
@@ -428,29 +307,3 @@ def spline_on_axis(
         degree=degree,
         tails=tails,
     )
-
-
-def _check_lengths(knot_vector: AnyArray, coefficients: AnyArray, degree: int) -> None:
-    count = coefficients.shape[-1] if coefficients.ndim else 0
-    if count <= degree:
-        raise ValueError(
-            f"A spline of degree {degree} needs at least {degree + 1} coefficients on the "
-            f"last axis, but they have shape {coefficients.shape}."
-        )
-    if knot_vector.shape[-1:] != (count + degree + 1,):
-        raise ValueError(
-            f"{count} coefficients of degree {degree} need a knot_vector of length "
-            f"{count + degree + 1}, but it has shape {knot_vector.shape}. It includes the "
-            f"padding: usually each end of the domain, {degree + 1} times."
-        )
-
-
-def _check_order(knot_vector: np.ndarray, degree: int) -> None:
-    # A row of NaN is how a batch marks a failed series.
-    rows = knot_vector[~np.isnan(knot_vector).all(axis=-1)]
-    if not np.isfinite(rows).all() or (np.diff(rows) < 0).any():
-        raise ValueError("knot_vector must be finite and in ascending order.")
-    if (np.diff(domain_of(rows, degree)) <= 0).any():
-        raise ValueError(
-            f"The domain is empty: knot_vector[{degree}] must be below knot_vector[{-degree - 1}]."
-        )

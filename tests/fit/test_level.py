@@ -7,6 +7,7 @@ import pytest
 from scipy.interpolate import make_interp_spline
 
 import jaxsplines as js
+from jaxsplines._data.pytrees import replace
 from tests.support import assert_close
 
 X = np.linspace(0, 1, 40)
@@ -70,9 +71,14 @@ def test_float64_results_keep_their_slopes_when_they_load_as_float32(tmp_path):
 
 def test_a_gradient_goes_to_the_coefficients_and_not_to_their_residue():
     spline = js.Spline([0, 0, 1, 1], np.array([0.1, 0.7]), 1)
-    gradient = jax.grad(lambda s: s(0.25) + s(0.25, 1))(spline)
-    assert_close(gradient.coefficients, [0.75 - 1, 0.25 + 1], 1e-6)
-    assert_close(gradient.residue, 0)
+
+    def total(coefficients, residue):
+        changed = replace(spline, coefficients=coefficients, residue=residue)
+        return changed(0.25) + changed(0.25, 1)
+
+    of_coefficients, of_residue = jax.grad(total, (0, 1))(spline.coefficients, spline.residue)
+    assert_close(of_coefficients, [0.75 - 1, 0.25 + 1], 1e-6)
+    assert_close(of_residue, 0)
 
 
 def test_the_terms_of_an_additive_model_ignore_the_level():

@@ -8,7 +8,7 @@ from scipy import integrate
 from scipy.interpolate import BSpline, PPoly, make_interp_spline, splev, splprep, splrep
 
 import jaxsplines as js
-from tests.support import X, Y, assert_close, central_difference, clamped
+from tests.support import X, Y, assert_close, central_difference, clamped, scipy_design
 
 MODES = ["polynomial", "linear", "constant", "periodic", "nan"]
 # Exact in float32, so that both sides of a comparison see the same knots.
@@ -92,6 +92,24 @@ def test_integrals_of_tails(dtype):
     for mode, area in [("linear", 4), ("constant", 3.5)]:
         line = js.Spline([0, 0, 1, 1], [1, 2], degree=1, extrapolate=mode)
         assert line.integrate(0, 2) == area
+
+
+def test_every_road_to_infinity_gives_the_limit(dtype):
+    # Polynomials of each degree, which the cubic pieces hold only to their rounding.
+    x, inf = X, np.inf
+    shapes = np.array([0 * x, 0 * x + 0.3, 0.1 - 0.7 * x, 0.9 * x**2, x**2 - x**3])
+    coefficients = np.linalg.lstsq(scipy_design(x, KNOTS), shapes.T)[0].T
+    spline, ends = js.Spline(KNOTS, coefficients), np.array([-inf, inf])
+    values = [[0, 0], [0.3, 0.3], [inf, -inf], [inf, inf], [inf, -inf]]
+    slopes = [[0, 0], [0, 0], [-0.7, -0.7], [-inf, inf], [-inf, -inf]]
+    areas = [[0, 0], [-inf, inf], [-inf, -inf], [-inf, inf], [-inf, -inf]]
+    for found, expected in [
+        (spline(ends), values),
+        (spline(jnp.asarray(ends), 1), slopes),
+        (spline.antiderivative()(ends), areas),
+        (spline.integrate(0, ends), areas),
+    ]:
+        assert_close(found, expected, atol=1e-6)
 
 
 def test_derivatives_at_a_kink_and_at_the_ends(dtype):
