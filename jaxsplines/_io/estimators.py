@@ -25,6 +25,7 @@ from jaxsplines._data.report import postponed_reports, report
 from jaxsplines._fit.fit import fit
 from jaxsplines._free_knots.free_knots import fit_free_knots
 from jaxsplines._io.precision import for_current_mode
+from jaxsplines._io.row_counts import MOST_ADDED_ROWS, are_counts, placed_by_counts
 from jaxsplines._results.fit import Fit
 from jaxsplines._smooth.smooth import smooth
 from jaxsplines._solve.criteria import Criterion
@@ -150,15 +151,21 @@ class SplineRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.basis, self.lam, self.free_knots, self.column = basis, lam, free_knots, column
 
     def fit(self, X: Columns, y: AnyArray, sample_weight: ArrayInput | None = None) -> Self:
-        """Fit `(n,)` or `(n, outputs)` responses."""
+        """Fit `(n,)` or `(n, outputs)` responses. A whole `sample_weight` repeats its row."""
         _check_settings(self.basis, self.lam, needs_basis=self.free_knots)
         validate_data(self, X, y, skip_check_array=True)
         x = self._predictor(X, least=2)
         y = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y", estimator=self)
-        weights = None if sample_weight is None else _padded(_weights(sample_weight, x), 0)
+        weights = None if sample_weight is None else _weights(sample_weight, x)
         check_consistent_length(x, y)
+        if weights is not None and self._repeats_rows(weights):
+            x, y = (np.repeat(array, weights.astype(int), axis=0) for array in (x, y))
+            weights = None
         x, y, basis = _padded(x, None), _padded(y, None).T, self.basis
         with jax.enable_x64(True):
+            if weights is not None:
+                weights = _padded(weights, 0)
+                basis = None if basis is None else placed_by_counts(basis, x, weights)
             if self.free_knots:
                 assert basis is not None
                 result = fit_free_knots(x, y, basis, weights=weights)
@@ -193,6 +200,20 @@ class SplineRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         tags.input_tags.allow_nan = True
         tags.regressor_tags.poor_score = True  # The checks' signal is spread over ten columns.
         return tags
+
+    def _repeats_rows(self, weights: np.ndarray) -> bool:
+        """Whether a search needs the rows themselves, where a sum of squares needs only weights."""
+        chooses_lam = isinstance(self.lam, str) or (self.lam is None and self.basis is None)
+        if not (chooses_lam or self.free_knots) or not are_counts(weights):
+            return False
+        too_many = weights.sum() - len(weights) > MOST_ADDED_ROWS
+        if too_many and chooses_lam:
+            raise ValueError(
+                f"Whole sample weights repeat their rows, and {weights.sum():.0f} rows are too "
+                "many to choose lam on. Give lam as a number or, if the weights are precisions, "
+                "divide them by their sum."
+            )
+        return not too_many
 
     def _predictor(self, X: Columns, least: int) -> np.ndarray:
         options = {"dtype": None, "ensure_all_finite": False, "ensure_min_samples": least}

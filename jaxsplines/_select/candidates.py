@@ -76,7 +76,7 @@ class Stack:
         breaks, status = make_breaks(self.knots, self.domains)
         inside = (self.knots > self.domains[..., :1]) & (self.knots < self.domains[..., 1:])
         outside = flag(inside.sum(axis=-1) < self._counts, Status.KNOT_OUTSIDE)
-        outside *= not isinstance(self.basis, PeriodicBasis)
+        outside = 0 * outside if isinstance(self.basis, PeriodicBasis) else outside
         return breaks, status & ~Status.KNOT_OUTSIDE.value | outside
 
     def pick(self, chosen: Array) -> tuple[Basis, Array]:

@@ -8,7 +8,10 @@ from scipy.interpolate import make_lsq_spline, make_smoothing_spline
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
-from sklearn.utils.estimator_checks import parametrize_with_checks
+from sklearn.utils.estimator_checks import (
+    check_sample_weight_equivalence_on_dense_data,
+    parametrize_with_checks,
+)
 
 import jaxsplines as js
 from jaxsplines.sklearn import SplineFeatures, SplineRegressor
@@ -89,6 +92,30 @@ def test_the_regressor_matches_scipy_on_timestamps_in_either_mode():
         assert_close(model.predict(table), expected(X), 1e-9)
         assert_close(model.fit_(table.time), expected(X), 1e-5)
         assert model.fit_.n_points == 40
+
+
+def test_scikit_learn_finds_that_weights_repeat_rows():
+    regressor = SplineRegressor(js.BSplineBasis(3), column=0)
+    check_sample_weight_equivalence_on_dense_data("SplineRegressor", regressor)
+
+
+@pytest.mark.parametrize("x", [X, np.maximum(INDEX - 30.0, 0)], ids=["distinct", "tied"])
+def test_weights_move_quantile_knots_as_repeats_do(x):
+    weights, model = (INDEX % 4) * (4 - INDEX // 10), SplineRegressor(js.BSplineBasis(3))
+    rows = np.repeat(x, weights) if x is X else np.unique(x[weights > 0])
+    knots = np.quantile(rows, [0.25, 0.5, 0.75])
+    design = scipy_design(x, clamped(knots, (rows.min(), rows.max())))
+    for scale in (1, 1 / 8):
+        predicted = model.fit(x[:, None], Y, sample_weight=scale * weights).predict(x[:, None])
+        assert_close(predicted, design @ dense_solve(design, Y, weights), 1e-9)
+
+
+def test_whole_weights_count_as_rows_when_lam_is_chosen():
+    counts, model = INDEX % 3, SplineRegressor()
+    expected = model.fit(np.repeat(X, counts)[:, None], np.repeat(Y, counts)).predict(AT[:, None])
+    assert_close(model.fit(X[:, None], Y, sample_weight=counts).predict(AT[:, None]), expected)
+    with pytest.raises(ValueError, match="too many to choose lam on"):
+        model.fit(X[:, None], Y, sample_weight=counts * 10**6)
 
 
 def test_bad_settings_are_explained(rows):
