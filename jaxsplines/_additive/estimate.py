@@ -87,6 +87,7 @@ class AdditiveEstimate(Estimate):
         """A caller's column as offsets on its basis' axis, and whether it was a scalar."""
         name = f"Column {label.name!r}"
         x, dtype, scalar = as_query(label.convert(column), self.status.shape, self.edf, name)
+        basis.known_axis.check(x, name)
         return basis.measure(x, dtype), scalar
 
 

@@ -16,7 +16,6 @@ from jaxsplines._additive.terms import Factor, Label, Linear, Penalized, TermSpe
 from jaxsplines._data.arrays import (
     AnyArray,
     array_module,
-    as_array,
     batch_shape,
     float_dtype,
     is_traced,
@@ -34,7 +33,7 @@ from jaxsplines._data.columns import (
 )
 from jaxsplines._data.level import split_level
 from jaxsplines._data.report import report
-from jaxsplines._data.samples import as_samples
+from jaxsplines._data.samples import as_samples, read_for_rows
 from jaxsplines._fit.task import prepare
 from jaxsplines._results.response import as_response
 from jaxsplines._solve.families import FamilyName, as_family
@@ -64,7 +63,8 @@ def fit_additive(
         weights: `(n,)` or `(..., n)`.
         criterion: `"reml"` or `"gcv"`, by which each response gets the lams that are not given.
         family: `"gaussian"`, `"binomial"` or `"poisson"`, as in `fit`.
-        offset: `(n,)` or `(..., n)`: added to the terms.
+        offset: `(n,)` or `(..., n)`: added to the terms. If it is a column's name, predictions
+            take their offset from that column of their own table.
 
     Raises:
         ValueError: In an eager call, if no response could be fitted. If only some could
@@ -80,8 +80,13 @@ def fit_additive(
     """
     criterion = one_of(criterion, "criterion", ("reml", "gcv"))
     columns = _read_columns(table, terms)
+    offset_column = offset if isinstance(offset, str) else None
     y, weights, offset = (value_or_column(table, value) for value in (y, weights, offset))
     distribution = as_family(family)
+    first = column_of(table, next(iter(terms)))
+    y, weights, offset = read_for_rows(
+        first, y, binary=family == "binomial", weights=weights, offset=offset
+    )
     y, offset = as_response(y, distribution, offset)
     complete = _complete_rows(columns, terms)
     y, weights = _as_responses(len(complete), y, weights)
@@ -120,7 +125,7 @@ def fit_additive(
         distribution, criterion, labels, layout, rows, given, rounded_from, level
     )
     report(estimate.status)
-    return AdditiveFit(estimate)
+    return AdditiveFit(estimate, offset_column)
 
 
 def _read_columns(table: Columns, terms: Mapping[Hashable, TermSpec]) -> dict[Hashable, Column]:
@@ -160,8 +165,7 @@ def _complete_rows(columns: dict[Hashable, Column], terms: Mapping[Hashable, Ter
     return complete if is_traced(complete) else np.asarray(complete)
 
 
-def _as_responses(count: int, y: Column, weights: Column) -> tuple[AnyArray, AnyArray | None]:
-    y = as_array(y, "y")
+def _as_responses(count: int, y: AnyArray, weights: AnyArray) -> tuple[AnyArray, AnyArray]:
     if y.shape[-1:] != (count,):
         hint = " Transpose it." if count in y.shape else ""
         raise ValueError(
@@ -193,8 +197,8 @@ def _place(
         )
     try:
         task = prepare(x, counted, counted, basis)
-    except ValueError as error:
-        raise ValueError(f"Column {label.name!r}: {error}") from None
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"Column {label.name!r}: {error}") from None
     domain = task.basis.domain_offsets
     if not is_traced(domain) and np.ptp(np.asarray(domain)) == 0:
         raise ValueError(f"Column {label.name!r} is constant, so it cannot be a term.")

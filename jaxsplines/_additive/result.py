@@ -12,7 +12,8 @@ from jaxsplines._additive.inference import Comparison, compare, term_lines
 from jaxsplines._data.arrays import AnyArray
 from jaxsplines._data.columns import Column, Columns, column_of, value_or_column
 from jaxsplines._data.level import with_level
-from jaxsplines._data.pytrees import pytree, remembered, replace, without_shared_axes
+from jaxsplines._data.pytrees import pytree, remembered, replace, static, without_shared_axes
+from jaxsplines._data.samples import read_for_rows
 from jaxsplines._results import response, statistics
 from jaxsplines._results.base_fit import BaseFit
 from jaxsplines._results.intervals import BandKind, band, checked_kind
@@ -28,19 +29,22 @@ class AdditiveFit(BaseFit):
     """
 
     estimate: AdditiveEstimate
+    offset_column: str | None = static()
+    """The name of the column that held the offset, if it was given by name."""
     kept_loocv: Array | None = None
 
     def __call__(self, table: Columns, *, offset: Column = None) -> Array:
         """The mean of y for each of a table's m rows, `(..., m)`; NaN where a value is missing.
 
-        A dict may give one value in place of a column. `offset` is added on the link scale.
+        A dict may give one value in place of a column. `offset` is added on the link scale; by
+        default it is the table's `offset_column`, if the fit has one.
         """
         return response.expected(self.estimate.family, self.link(table, offset=offset))
 
     def link(self, table: Columns, *, offset: Column = None) -> Array:
         """The sum of the intercept, the terms and `offset`, shaped like `fit(table)`."""
         link = self._values(self._query(table))
-        return response.shifted(link, value_or_column(table, offset))
+        return response.shifted(link, self._offset(table, offset))
 
     @property
     def terms(self) -> dict[Hashable, Term]:
@@ -119,7 +123,7 @@ class AdditiveFit(BaseFit):
         columns = self._query(table)
         variance = self._variance(columns)
         errors = statistics.standard_errors(self.sigma, variance, added=float(kind == "prediction"))
-        link = response.shifted(self._values(columns), value_or_column(table, offset))
+        link = response.shifted(self._values(columns), self._offset(table, offset))
         lower, upper = band(self.estimate, link, errors, level)
         family = self.estimate.family
         return response.expected(family, lower), response.expected(family, upper)
@@ -140,7 +144,7 @@ class AdditiveFit(BaseFit):
 
     def compact(self) -> "AdditiveFit":
         """The fit without its data. It keeps the terms, the scalar statistics and the bands."""
-        return AdditiveFit(replace(self.estimate, data=None), self.loocv)
+        return AdditiveFit(replace(self.estimate, data=None), self.offset_column, self.loocv)
 
     def __repr__(self) -> str:
         name = " + ".join(str(label.name) for label in self.estimate.labels)
@@ -153,6 +157,19 @@ class AdditiveFit(BaseFit):
     @property
     def _kept_loocv(self) -> Array | None:
         return self.kept_loocv
+
+    def _offset(self, table: Columns, offset: Column) -> AnyArray | None:
+        if offset is None and self.offset_column is not None:
+            try:
+                offset = column_of(table, self.offset_column)
+            except ValueError as error:
+                raise ValueError(
+                    f"{error} That column was the fit's offset. To do without, pass offset=0."
+                ) from None
+        if offset is None:
+            return None
+        rows = column_of(table, self.estimate.labels[0].name)
+        return read_for_rows(rows, 0, offset=value_or_column(table, offset))[1]
 
     def _values(self, columns: Sequence[AnyArray]) -> Array:
         estimate = self.estimate

@@ -1,5 +1,6 @@
 """Convert what callers pass to arrays, without narrowing it, and check static arguments."""
 
+import contextlib
 import datetime
 import operator
 from collections.abc import Collection, Sequence
@@ -12,6 +13,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxsplines._data import times
+
 
 class SupportsArray(Protocol):
     """An object that NumPy can convert to an array, such as a pandas Series."""
@@ -20,7 +23,7 @@ class SupportsArray(Protocol):
 
 
 ArrayInput: TypeAlias = (
-    SupportsArray | float | datetime.date | datetime.timedelta | Sequence["ArrayInput | None"]
+    SupportsArray | float | str | datetime.date | datetime.timedelta | Sequence["ArrayInput | None"]
 )
 """Whatever a caller may pass as an array. Inside a sequence, None marks a missing value."""
 AnyArray: TypeAlias = Any
@@ -36,6 +39,7 @@ _ALIGNMENT = 64
 # Passing a small array through a compiled function takes a fifth of the time of `device_put`.
 _MOST_ELEMENTS_TO_PASS = 2**14
 _passed = jax.jit(lambda array: array)
+_PLAIN = (np.generic, Array, jax.core.Tracer)
 
 
 def is_traced(*values: object) -> bool:
@@ -51,16 +55,30 @@ def array_module(*values: object) -> ModuleType:
 def as_array(values: ArrayInput | None, name: str, *, dates: bool = False) -> AnyArray:
     """Convert `values` to a NumPy array with NaN or NaT for missing entries.
 
-    JAX arrays are returned as they are. With `dates`, `datetime64` is allowed too, and durations
-    become seconds. Error messages call the argument `name`.
+    JAX arrays are returned as they are. With `dates`, times become `datetime64`, which is a
+    `ZonedTimes` if they had a zone, and durations seconds. Errors call the argument `name`.
     """
     array = values if isinstance(values, Array) else _from_host(values, name)
     if dates and array.dtype.kind == "m":
-        return np.asarray(array) / np.timedelta64(1, "s")
+        return times.in_seconds(array)
+    if dates and array.dtype.kind in "UT":
+        return times.as_times(_with_none_for_gaps(np.asarray(array, object)), name)
     if array.dtype.kind in ("fiubM" if dates else "fiub") or array.dtype == jnp.bfloat16:
         return array
     allowed = "real numbers or dates" if dates else "real numbers"
     raise TypeError(f"{name} must hold {allowed}, but has dtype {array.dtype}.")
+
+
+def as_interval(start: Any, end: Any, name: str) -> tuple[AnyArray, AnyArray]:
+    """Convert the two ends of an interval. After a date, a duration is the interval's length."""
+    lower = as_array(start, name, dates=True)
+    if lower.dtype.kind == "M" and times.is_duration(end):
+        return lower, lower + times.as_duration(end)
+    upper = as_array(end, name, dates=True)
+    if (lower.dtype.kind == "M") != (upper.dtype.kind == "M"):
+        raise TypeError(f"{name} must be two numbers, two dates, or a date and a duration.")
+    times.all_zoned((lower, upper), name)
+    return lower, upper
 
 
 def _from_host(values: Any, name: str) -> AnyArray:
@@ -68,10 +86,16 @@ def _from_host(values: Any, name: str) -> AnyArray:
         if values.dtype.kind in "Mm":
             return values.filled(values.dtype.type("NaT", "s"))
         return np.where(np.ma.getmaskarray(values), np.nan, values.data)
-    if _holds_masks(values):
-        values = [_from_host(item, name) for item in values]
-    if getattr(getattr(values, "dtype", None), "tz", None) is not None:
-        return np.asarray(values, dtype=f"datetime64[{values.dtype.unit}]")
+    if _holds_more_than_values(values):
+        parts = [None if item is None else _from_host(item, name) for item in values]
+        plain = [np.asarray(a)[()] if isinstance(a, np.ndarray) else a for a in parts]
+        return times.zoned(_from_host(plain, name), times.all_zoned(parts, name))
+    dtype: Any = getattr(values, "dtype", None)
+    # These two would otherwise go through a Python object for each entry.
+    if getattr(dtype, "tz", None) is not None:
+        return times.zoned(np.asarray(values, dtype=f"datetime64[{dtype.unit}]"))
+    if hasattr(dtype, "freq") and hasattr(values, "array"):
+        return np.asarray(values.array.start_time)
     try:
         array = np.asarray(values)
     except jax.errors.TracerArrayConversionError:
@@ -80,6 +104,8 @@ def _from_host(values: Any, name: str) -> AnyArray:
         raise ValueError(
             f"{name} is not rectangular. Pad series of unequal length with NaN."
         ) from error
+    if array.dtype.kind == "M":
+        return times.zoned(array, times.is_zoned(values))
     if array.dtype.kind != "O":
         return array
     if hasattr(values, "isna"):
@@ -87,31 +113,41 @@ def _from_host(values: Any, name: str) -> AnyArray:
     return _from_objects(array, name)
 
 
-def _holds_masks(values: object) -> bool:
-    """Whether a nest of lists and tuples holds masked arrays, whose masks NumPy would drop."""
+def _holds_more_than_values(values: object) -> bool:
+    """Whether a nest of lists and tuples holds arrays whose masks or zones NumPy would drop."""
     if not isinstance(values, list | tuple):
         return False
-    kinds = set(map(type, values))
-    if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
+    kinds = set(map(type, values)) - {np.ndarray}
+    if any(hasattr(k, "__array__") and not issubclass(k, _PLAIN) for k in kinds):
         return True
-    return not kinds.isdisjoint((list, tuple)) and any(map(_holds_masks, values))
+    return not kinds.isdisjoint((list, tuple)) and any(map(_holds_more_than_values, values))
 
 
 def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
     """Convert an array of Python objects to the type that its first present entry suggests."""
-    sample = next((item for item in array.flat if item is not None), None)
-    if isinstance(sample, datetime.date | np.datetime64):
-        return np.array([_utc(item) for item in array.flat], "datetime64").reshape(array.shape)
+    sample = next((item for item in array.flat if not _is_gap(item)), None)
+    if times.is_time(sample):
+        return times.as_times(_with_none_for_gaps(array), name)
+    if times.is_duration(sample):
+        return _with_none_for_gaps(array).astype("timedelta64[us]")
+    with contextlib.suppress(TypeError, ValueError):
+        return array.astype(float)
     try:
-        return array.astype("timedelta64[us]" if isinstance(sample, datetime.timedelta) else float)
+        return _with_none_for_gaps(array).astype(float)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must hold numbers only: {error}.") from error
 
 
-def _utc(moment: object) -> object:
-    if not isinstance(moment, datetime.datetime) or moment.tzinfo is None:
-        return moment
-    return moment.astimezone(datetime.UTC).replace(tzinfo=None)
+def _is_gap(item: object) -> bool:
+    """Whether an object is None, or the missing value of NumPy or pandas, or the text of one."""
+    if isinstance(item, datetime.date | datetime.timedelta):
+        return item != item
+    return item is None or str(item) in ("", "nan", "NaT", "<NA>")
+
+
+def _with_none_for_gaps(items: np.ndarray) -> np.ndarray:
+    gaps = np.reshape([_is_gap(item) for item in items.flat], items.shape)
+    return np.where(gaps, np.array(None), items)
 
 
 def float_dtype(*arrays: AnyArray | None) -> np.dtype:

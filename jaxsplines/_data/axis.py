@@ -6,6 +6,7 @@ computes with the *offsets* `x - origin`, which are rounded only after the subtr
 
 import dataclasses
 import functools
+from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,25 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxsplines._data.arrays import AnyArray, is_traced, with_rank
+from jaxsplines._data.times import is_zoned, zoned
 
+AxisKind: TypeAlias = Literal["number", "naive", "zoned", "date", "cycle"]
+"""What positions are. A file of format 1 has "date", since it does not say whether its times had a
+zone. A period given only by its length is a "cycle" until it is placed on x of any kind."""
+
+# Numbers in place of dates are taken as Unix seconds only between these sizes. Below them lie years
+# and counts of days, and above them milliseconds. Far from 1970, the larger lower bound holds.
+_FEWEST_SECONDS, _MOST_SECONDS = (1e5, 1e8), 3e11
+_MISMATCHES = {
+    ("zoned", "naive"): "holds naive times, but the spline or basis is defined on times with a "
+    "time zone. Say which zone they are in, as by tz_localize.",
+    ("naive", "zoned"): "holds times with a time zone, but the spline or basis is defined on naive "
+    "ones. Give x, knots and domain a zone too, or drop this one, as by tz_localize(None).",
+} | {
+    ("number", kind): "holds dates, but the spline or basis is defined on numbers. "
+    "Give x, knots and domain all as dates, or all as numbers."
+    for kind in ("naive", "zoned")
+}
 _SECOND = np.timedelta64(1, "s")
 # With its lowest 12 bits split off, a 64-bit integer converts to float64 exactly.
 _LOW_BITS = 0xFFF
@@ -27,8 +46,12 @@ class Axis:
 
     origin: AnyArray
     """The origin as `(..., 3)` float32 parts that add up to a float64, even when x64 is off."""
-    dates: bool = dataclasses.field(metadata={"static": True}, default=False)
-    """Whether positions are dates, counted in seconds from 1970."""
+    kind: AxisKind = dataclasses.field(metadata={"static": True}, default="number")
+
+    @property
+    def dates(self) -> bool:
+        """Whether positions are dates, counted in seconds from 1970."""
+        return self.kind not in ("number", "cycle")
 
     @classmethod
     def zero(cls) -> "Axis":
@@ -53,7 +76,7 @@ class Axis:
         with np.errstate(invalid="ignore"):
             useful = (distance > highest - lowest) & (distance < np.finfo(np.float32).max)
         parts = _float32_parts(np.where(useful, nearest, 0))
-        return cls(np.stack(parts, axis=-1), positions.dtype.kind == "M")
+        return cls(np.stack(parts, axis=-1), kind_of(positions))
 
     @classmethod
     def for_points(
@@ -69,15 +92,40 @@ class Axis:
 
     def with_rank(self, rank: int) -> "Axis":
         """Return the same axis with `rank` batch axes."""
-        return Axis(with_rank(self.origin, rank), self.dates)
+        return Axis(with_rank(self.origin, rank), self.kind)
+
+    def as_cycle(self) -> "Axis":
+        """Let an axis of durations take dates too, by their time since 1970."""
+        return self if self.dates else Axis(self.origin, "cycle")
+
+    def settled_on(self, x: AnyArray) -> "Axis":
+        """Return the same axis, of x's kind if it is a cycle."""
+        return Axis(self.origin, kind_of(x)) if self.kind == "cycle" else self
+
+    def require(self, kind: AxisKind, name: str = "x") -> None:
+        """Raise if positions of this `kind` cannot be compared with those of the axis."""
+        if cause := _MISMATCHES.get((self.kind, kind)):
+            raise TypeError(f"{name} {cause}")
+
+    def check(self, positions: AnyArray, name: str = "x") -> None:
+        """Raise unless `positions` have one meaning on this axis. Traced numbers are trusted."""
+        if positions.dtype.kind == "M":
+            if not (self.dates and np.isnat(positions).all()):
+                self.require(kind_of(positions), name)
+        elif self.dates and not is_traced(positions):
+            sizes = np.abs(np.asarray(jax.device_get(positions), np.float64))
+            largest = sizes.max(where=np.isfinite(sizes), initial=-1)
+            distance = 0 if is_traced(self.origin) else np.abs(_total(self.origin)).min()
+            if 0 <= largest < np.clip(distance / 2, *_FEWEST_SECONDS) or largest > _MOST_SECONDS:
+                raise TypeError(
+                    f"{name} holds numbers or durations of size up to {largest:g}, but the spline "
+                    "or basis is defined on dates, where a number could only be Unix seconds. "
+                    "Pass dates."
+                )
 
     def offsets(self, positions: AnyArray, dtype: DTypeLike, name: str = "x") -> AnyArray:
         """Measure `(..., m)` positions from the origin. NumPy arrays stay on the host."""
-        if positions.dtype.kind == "M" and not self.dates:
-            raise TypeError(
-                f"{name} holds dates, but the spline or basis is defined on numbers. "
-                "Give x, knots and domain all as dates, or all as numbers."
-            )
+        self.check(positions, name)
         rank = max(positions.ndim, self.origin.ndim) - 1
         positions, origin = with_rank(positions, rank), with_rank(self.origin, rank)
         if isinstance(positions, np.ndarray):
@@ -103,7 +151,7 @@ class Axis:
         # Nanoseconds reach from 1678 to 2262 only.
         unit, rate = ("us", 1e6) if (np.abs(whole) + np.abs(rest) > 9e9).any() else ("ns", 1e9)
         ticks = np.round(rest * rate).astype(f"timedelta64[{unit}]")
-        return whole.astype("datetime64[s]") + ticks
+        return zoned(whole.astype("datetime64[s]") + ticks, self.kind == "zoned")
 
     def absolute(self, offsets: AnyArray) -> Array:
         """Add the origin to `(..., m)` offsets in their own dtype, which may round them."""
@@ -111,6 +159,11 @@ class Axis:
         origin = lax.stop_gradient(with_rank(self.origin, offsets.ndim - 1))
         first, second, third = jnp.split(origin.astype(offsets.dtype), 3, axis=-1)
         return first + (offsets + (second + third))
+
+
+def kind_of(positions: AnyArray) -> AxisKind:
+    """Return what converted positions are."""
+    return "number" if positions.dtype.kind != "M" else "zoned" if is_zoned(positions) else "naive"
 
 
 def _total(origin: AnyArray) -> np.ndarray:
@@ -130,6 +183,7 @@ def _float32_parts(values: np.ndarray) -> list[np.ndarray]:
 def _exact_sum(positions: np.ndarray, shift: np.ndarray | float) -> np.ndarray:
     """Compute `positions + shift` as floats, rounding only after the two have cancelled."""
     if positions.dtype.kind == "M":
+        positions = np.asarray(positions)
         whole = positions.astype("datetime64[s]")
         return (whole.astype(np.float64) + shift) + (positions - whole) / _SECOND
     if positions.dtype.kind in "iu" and positions.dtype.itemsize == 8:

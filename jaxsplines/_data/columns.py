@@ -3,10 +3,12 @@
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsplines._data.arrays import AnyArray, is_traced
+from jaxsplines._data.arrays import AnyArray, as_array, is_traced
+from jaxsplines._data.times import is_zoned, read_time
 
 Level: TypeAlias = str | int | float | bool
 Columns: TypeAlias = Any
@@ -21,7 +23,9 @@ def column_of(table: Columns, name: Hashable) -> Column:
         raise TypeError(
             f"table must be a DataFrame or a dict of columns, got {type(table).__name__}."
         )
-    names = list(table if isinstance(table, Mapping) else table.columns)
+    names = list(
+        table if isinstance(table, Mapping) else getattr(table, "column_names", table.columns)
+    )
     if name not in names:
         raise ValueError(f"The table has no column {name!r}. It has {_listed(names)}.")
     return table[name]
@@ -41,11 +45,30 @@ def find_levels(column: Column, counted: AnyArray, name: Hashable) -> tuple[Leve
     distinct, codes = _distinct(column)
     used = np.unique(codes if is_traced(counted) else codes[counted])
     found = {level for code in used if (level := distinct[code]) is not None}
-    dtype: Any = getattr(column, "dtype", None)
-    # pandas' categories, or those of a Polars Enum, which unlike its Categorical has an order.
-    if type(dtype).__name__ in ("CategoricalDtype", "Enum"):
-        return tuple(sorted(found, key=[*map(as_level, dtype.categories)].index))
+    if categories := _categories(column):
+        return tuple(sorted(found, key=categories.index))
     return tuple(sorted(found, key=lambda level: (isinstance(level, str), level)))
+
+
+def as_outcomes(y: Column) -> Column:
+    """Turn two levels of text into 0 and 1, in the order of `find_levels`, as R does."""
+    if (
+        is_traced(*jax.tree.leaves(y))
+        or getattr(getattr(y, "dtype", None), "kind", "O") not in "OUT"
+    ):
+        return y
+    try:
+        as_array(y, "y")
+    except TypeError:
+        levels = find_levels(y, ..., "y")
+        levels = levels if len(levels) > 1 else (*_categories(y),) or levels
+        if len(levels) != 2:
+            raise ValueError(
+                f"A binomial y of text needs two levels, but has {len(levels)}: {_listed(levels)}. "
+                "Compare it with the level that counts as a success."
+            ) from None
+        return level_codes(y, levels, "y").astype(float)
+    return y
 
 
 def is_missing(column: Column) -> AnyArray:
@@ -70,6 +93,11 @@ def level_codes(
         return jnp.where(matches.any(axis=-1), matches.argmax(axis=-1), jnp.nan)
     distinct, codes = _distinct(column)
     places: dict[Level | None, float] = {level: place for place, level in enumerate(levels)}
+    # One date has many spellings.
+    moments = {read_time(level): place for level, place in places.items() if _is_date(level)}
+    for level in distinct if moments else ():
+        if level not in places and _is_date(level) and read_time(level) in moments:
+            places[level] = moments[read_time(level)]
     for code in np.unique(codes[np.broadcast_to(not is_traced(counted) and counted, codes.shape)]):
         if distinct[code] is not None and distinct[code] not in places:
             raise ValueError(
@@ -88,17 +116,34 @@ def as_level(value: object) -> Level | None:
     return None if value is None or str(value) in ("<NA>", "NaT") else str(value)
 
 
+def _is_date(level: Level | None) -> bool:
+    try:
+        return bool(read_time(level))
+    except ValueError:
+        return False
+
+
+def _categories(column: Column) -> list[Any]:
+    """pandas' categories, or those of a Polars Enum, which unlike its Categorical has an order."""
+    dtype: Any = next(iter(column.dtypes)) if hasattr(column, "columns") else None
+    dtype = getattr(column, "dtype", dtype)
+    if type(dtype).__name__ not in ("CategoricalDtype", "Enum"):
+        return []
+    return [*map(as_level, np.asarray(dtype.categories))]
+
+
 def _distinct(column: Column) -> tuple[list[Level | None], np.ndarray]:
     """Return the distinct values, and the index of each entry among them."""
     # NumPy would turn a NaN among strings into text.
     values = np.asarray(column, object if isinstance(column, list | tuple) else None)
+    in_utc = values.dtype.kind == "M" and is_zoned(column)
     if values.dtype.kind == "O":
         seen: dict[Hashable, int] = {}
         codes = np.array([seen.setdefault(value, len(seen)) for value in values.flat], int)
         distinct = list(seen)
     else:
         unique, codes = np.unique(values, return_inverse=True)
-        distinct = list(unique)
+        distinct = [f"{a}Z" if in_utc and a == a else a for a in unique]
     codes = np.where(np.ma.getmask(column), -1, codes.reshape(values.shape))
     return [*map(as_level, distinct), None], codes
 

@@ -2,6 +2,7 @@
 
 from jaxsplines._data.arrays import ArrayInput
 from jaxsplines._data.report import report
+from jaxsplines._data.samples import read_samples
 from jaxsplines._fit.basis_estimate import fit_in_basis
 from jaxsplines._fit.task import prepare
 from jaxsplines._results.fit import Fit
@@ -50,6 +51,8 @@ def fit(
         [[0.5, 2.0], [3.5, 2.0]]
     """
     distribution = as_family(family)
+    binary = family == "binomial"
+    x, y, weights, offset = read_samples(x, y, binary=binary, weights=weights, offset=offset)
     y, offset = as_response(y, distribution, offset)
     task = prepare(
         x, y, weights, basis, offset, free_level=has_free_level(distribution, constraint)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsplines._data.arrays import PyTree, as_array, is_traced, whole_number
+from jaxsplines._data.labelled import is_labelled
 from jaxsplines._data.report import postponed_reports, report
 from jaxsplines._io.gathering import Gathering
 
@@ -111,7 +112,10 @@ class _Batch:
             chunks = max(1, math.ceil(self.count * self.width / _CHUNK_ELEMENTS))
             asked = max(1, math.ceil(self.count / chunks))
         # A lone series would be taken for one that the whole batch shares.
-        return min(max(whole_number(asked, "chunk_size", 1), 2), self.count)
+        size = max(whole_number(asked, "chunk_size", 1), 2)
+        # And a square chunk of a labelled array might leave in doubt which axis holds its samples.
+        square = any(is_labelled(leaf) and leaf.shape[1:][-1:] == (size,) for leaf in self.leaves)
+        return min(size + square, self.count)
 
     def rows(self, start: int, stop: int) -> tuple[PyTree, ...]:
         pairs = zip(self.leaves, self.is_cut, strict=True)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 import numpy as np
 
 from jaxsplines._data.arrays import as_array
+from jaxsplines._data.times import is_time, is_zoned
 from jaxsplines._io.extras import require
 
 if TYPE_CHECKING:
@@ -55,18 +56,18 @@ def column(frame: Frame, name: Hashable) -> Column:
 
 
 def numbers(values: Column, *, dates: bool = False) -> np.ndarray:
-    """Read a column as floats with NaN. With `dates`, allow UTC dates and durations too."""
+    """Read a column as floats with NaN. With `dates`, allow dates and durations too."""
     nw, dtype = narwhals(), values.dtype
+    if dtype.is_integer():
+        # Arrow refuses a cast that rounds.
+        return as_array(values.to_numpy(), "x").astype(np.float64)
     if dtype.is_numeric() or dtype == nw.Boolean:
         return (values if dtype == nw.Float32 else values.cast(nw.Float64)).to_numpy()
-    if dates and dtype in (nw.Datetime, nw.Date, nw.Duration):
-        if time_zone(values):
-            values = values.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
-        elif dtype == nw.Date:
-            values = values.cast(nw.Datetime("us"))
-        return as_array(values.to_numpy(), "x", dates=True)
     present = values.drop_nulls()
-    if dtype == nw.Object and not any(isinstance(value, str) for value in present.to_list()):
+    sample = present[:1].to_list()
+    if (dates and (dtype.is_temporal() or any(map(is_time, sample)))) or (
+        dtype == nw.Object and not any(isinstance(value, str) for value in present.to_list())
+    ):
         array = as_array(values.to_native(), f"Column {values.name!r}", dates=dates)
         return array if array.dtype.kind == "M" else array.astype(np.float64)
     if not len(present):
@@ -80,8 +81,16 @@ def numbers(values: Column, *, dates: bool = False) -> np.ndarray:
     )
 
 
-def time_zone(values: Column) -> str | None:
-    return getattr(values.dtype, "time_zone", None)
+def in_zone_of(times: Column, like: "Column | None") -> Column:
+    """Give times in UTC the zone of the column `like` if it has one, and otherwise UTC's."""
+    times = times.dt.replace_time_zone("UTC")
+    if like is None or not is_zoned(like.to_native()):
+        return times
+    if like.implementation.is_pandas() and times.implementation.is_pandas():
+        # pandas also has zones without a name, such as dateutil's.
+        native = times.to_native().dt.tz_convert(like.to_native().dt.tz)
+        return narwhals().from_native(native, series_only=True)
+    return times.dt.convert_time_zone(getattr(like.dtype, "time_zone", "UTC"))
 
 
 def group_rows(frame: Frame, names: Sequence[Hashable]) -> tuple[Frame, np.ndarray, np.ndarray]:

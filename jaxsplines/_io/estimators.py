@@ -229,7 +229,7 @@ class SplineRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
 def _positions(values: ArrayInput, name: str) -> np.ndarray:
     """A copy as dates, or else as float64, which sets the precision of the fit."""
-    x = np.array(as_array(values, name, dates=True))
+    x = np.array(as_array(values, name, dates=True), subok=True)
     return x if x.dtype.kind == "M" else x.astype(np.float64)
 
 

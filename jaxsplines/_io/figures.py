@@ -300,7 +300,7 @@ def _on_host(pair: tuple[AnyArray, AnyArray]) -> tuple[np.ndarray, np.ndarray]:
 def _grid(x: ArrayInput | None, domain: np.ndarray, knots: np.ndarray) -> np.ndarray:
     """The caller's points in order, or else points that catch every kink and jump."""
     if x is not None:
-        points = np.asarray(as_array(x, "x", dates=True))
+        points = np.asanyarray(as_array(x, "x", dates=True))
         if points.ndim != 1:
             raise ValueError(f"x must list the points to draw at, but has shape {points.shape}.")
         return np.sort(points)

@@ -15,15 +15,15 @@ VERSION = 2
 # Brackets name the axes that follow an array's batch axes. An axis with "?" may have length 1.
 # A basis or a grid comes before the arrays whose lengths it settles.
 _DECLARATIONS = {
-    "spline": """knot_vector[padded] coefficients[bsplines] residue[bsplines] origin[3] dates
+    "spline": """knot_vector[padded] coefficients[bsplines] residue[bsplines] origin[3] axis_kind
         degree extrapolation extrapolation_degree""",
-    "basis": """kind knots[knots] domain[2] origin[3] dates n_knots degree continuity placement
-        linear_tails""",
+    "basis": """kind knots[knots] domain[2] origin[3] axis_kind n_knots degree continuity
+        placement linear_tails""",
     "fit": """method basis status[] edf[] n_points[] coefficients[bsplines] residue[bsplines]
         level[3] knot_counts[] data family penalty lam constraint binding[size] history
         shared_modes[knots,knots] curve sums loocv[] posterior""",
     "additive_fit": """terms status[] edf[] n_points[] coefficients[total] spread[rows,total]
-        level[3] term_edf[terms] data family sums loocv[]""",
+        level[3] term_edf[terms] data family sums loocv[] offset_column""",
     "term": "name kind levels basis penalty lam x[points]",
     "selection": """criterion sizes scores[candidates] standard_errors[candidates] status[]
         best[] pooled[candidates] fit""",

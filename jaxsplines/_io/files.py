@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsplines._data.arrays import is_traced
+from jaxsplines._data.times import is_zoned, zoned
 from jaxsplines._io.file_format import VERSION, Record, check, map_children
 from jaxsplines._io.migration import migrate
 from jaxsplines._io.precision import narrowed
@@ -151,6 +152,7 @@ def _encode_array(array: Any, where: str, arrays: dict[str, np.ndarray]) -> dict
         raise TypeError("A traced result cannot be saved. Call save outside jit, vmap or grad.")
     kind = "jax" if isinstance(array, jax.Array) else "numpy"
     kind = "scalar" if isinstance(array, np.generic) else kind
+    kind = "zoned" if is_zoned(array) else kind
     values = np.asarray(array)
     if values.dtype == object and all(isinstance(item, str) for item in values.flat):
         values = values.astype(str)
@@ -171,6 +173,8 @@ def _decode(node: Any, arrays: Mapping[str, np.ndarray]) -> Any:
             return float.fromhex(digits)
         case {"array": name, "kind": "numpy"}:
             return arrays[name]
+        case {"array": name, "kind": "zoned"}:
+            return zoned(arrays[name])
         case {"array": name, "kind": "scalar"}:
             return arrays[name][()]
         case {"array": name, "kind": "jax"}:

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxsplines._data.arrays import PyTree
 from jaxsplines._data.axis import Axis
+from jaxsplines._data.times import is_zoned, zoned
 
 
 class Gathering:
@@ -66,7 +67,7 @@ class _Leaf:
 
     @property
     def value(self) -> object:
-        return self.original if self.whole is None else self.whole
+        return self.original if self.whole is None else zoned(self.whole, is_zoned(self.original))
 
     @property
     def may_be_shared(self) -> bool:

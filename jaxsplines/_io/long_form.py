@@ -150,7 +150,7 @@ def from_long(
     Args:
         table: A pandas or Polars DataFrame, or an Arrow table.
         series: The column, or a list of the columns, whose values name a series.
-        x: A column of numbers, dates or durations. Time zones are taken to UTC.
+        x: A column of numbers, dates or durations. Dates may be periods or ISO 8601 text.
         y: A column of numbers, or a list of them.
         weights: A column of weights.
 

@@ -32,7 +32,6 @@ _BASES = {
 }
 # The classes whose fields their owner takes over, with the new names of those fields.
 _MERGED: dict[str, dict[str, str]] = {
-    "Axis": {},
     "Tails": {"kind": "extrapolation", "order": "extrapolation_degree"},
     "Kept": {},
     "Data": {},
@@ -75,9 +74,14 @@ def _convert(name: str, fields: Node, arrays: Arrays) -> Node:
     if name in _MERGED:
         return {_MERGED[name].get(key, key): part for key, part in fields.items()}
     if name in _BASES:
-        axis = take("axis") or {"origin": None, "dates": False}
+        axis = take("axis") or {"origin": None, "axis_kind": "number"}
         return _record("basis", {"kind": _BASES[name]}, _BASIS_DEFAULTS, axis, fields)
     match name:
+        case "Axis":
+            return {
+                "origin": fields["origin"],
+                "axis_kind": "date" if fields["dates"] else "number",
+            }
         case "Spline":
             return _record("spline", take("axis"), take("tails"), {"residue": None}, fields)
         case "Grid":
@@ -125,7 +129,7 @@ def _additive_fit(fields: Node) -> Node:
     fields["terms"] = {"tuple": terms}
     fields["data"] = rows and _record("data", {"x": None}, rows)
     fields["loocv"] = fields.pop("kept_loocv")
-    return _record("additive_fit", fields)
+    return _record("additive_fit", fields, {"offset_column": None})
 
 
 def _no_level(status: Node, arrays: Arrays) -> Node:

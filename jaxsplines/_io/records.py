@@ -152,11 +152,11 @@ def _build(record: Record) -> Any:
 
 
 def _origin(axis: Axis | None) -> Fields:
-    return {"origin": axis and axis.origin, "dates": axis is not None and axis.dates}
+    return {"origin": axis and axis.origin, "axis_kind": "number" if axis is None else axis.kind}
 
 
 def _axis(fields: Fields) -> Axis | None:
-    return None if fields["origin"] is None else Axis(fields["origin"], fields["dates"])
+    return None if fields["origin"] is None else Axis(fields["origin"], fields["axis_kind"])
 
 
 def _describe_fit(fit: Fit) -> Record:
@@ -186,8 +186,8 @@ def _describe_additive(fit: AdditiveFit) -> Record:
         _record("term", label, basis=basis, penalty=label.roughness, lam=lam, x=x)
         for label, basis, lam, x in parts
     )
-    others = {"data": data and _record("data", data, x=None), "loocv": fit.kept_loocv}
-    others["level"] = estimate.level.origin
+    others: Fields = {"data": data and _record("data", data, x=None), "loocv": fit.kept_loocv}
+    others |= {"level": estimate.level.origin, "offset_column": fit.offset_column}
     return _record("additive_fit", estimate, terms=terms, family=fit.family, **others)
 
 
@@ -205,4 +205,4 @@ def _build_additive(fields: Fields) -> AdditiveFit:
         labels=tuple(map(Label, *map(of_terms, ("name", "kind", "levels", "penalty")))),
         data=fields["data"] and Rows(of_terms("x"), *fields["data"][1:]),
     )
-    return AdditiveFit(estimate, fields["loocv"])
+    return AdditiveFit(estimate, fields["offset_column"], fields["loocv"])

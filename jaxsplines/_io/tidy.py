@@ -9,6 +9,7 @@ from jaxsplines._additive.result import AdditiveFit
 from jaxsplines._data.arrays import AnyArray, ArrayInput, as_array, whole_number
 from jaxsplines._data.columns import Column, Columns
 from jaxsplines._data.status import Status
+from jaxsplines._data.times import is_zoned
 from jaxsplines._io import columns
 from jaxsplines._io.grids import grid_over
 from jaxsplines._io.long_form import PaddedSeries
@@ -75,7 +76,9 @@ def curve_table(
     if isinstance(fit, AdditiveFit):
         raise TypeError("An additive model has no one curve. Call it, or its .terms, with values.")
     labels, points = _labels(fit, series), as_array(x, "x", dates=True)
-    if points.ndim == 0:
+    if points.ndim == 0 and points.dtype.kind == "M":
+        points = points[None]
+    elif points.ndim == 0:
         points = grid_over(fit.basis.domain, whole_number(points[()], "The count of points x", 1))
     values = {"fitted": np.asarray(fit(points))}
     shape = (*fit.batch_shape, points.shape[-1])
@@ -85,8 +88,8 @@ def curve_table(
         values["lower"], values["upper"] = map(np.asarray, fit.interval(points, level, kind))
 
     like = series.source.x_like if isinstance(series, PaddedSeries) else None
-    if like is None and getattr(getattr(x, "dtype", None), "tz", None) is not None:
-        like = _as_keys(x.to_series() if hasattr(x, "to_series") else x)[:, 0].alias("x")
+    if like is None and is_zoned(x) and points.ndim == 1 and not isinstance(x, np.ndarray):
+        like = _as_keys(x)[:, 0].alias("x")
     positions = _positions(np.broadcast_to(points, shape).ravel(), like, labels.implementation)
     repeated = labels[np.arange(len(labels)).repeat(shape[-1])]
     flat = {name: array.ravel() for name, array in values.items()}
@@ -133,9 +136,10 @@ def _positions(points: np.ndarray, like: Column, backend: object) -> columns.Col
         points = points.astype(np.promote_types(points.dtype, "datetime64[ms]"))
     elif like is not None and like.dtype == nw.Duration:
         points = np.round(points * 1e6).astype("timedelta64[us]")
-    positions = nw.new_series("x" if like is None else like.name, points, backend=backend)
-    zone = like is not None and points.dtype.kind == "M" and columns.time_zone(like)
-    return positions.dt.replace_time_zone("UTC").dt.convert_time_zone(zone) if zone else positions
+    positions = nw.new_series(
+        "x" if like is None else like.name, np.asarray(points), backend=backend
+    )
+    return columns.in_zone_of(positions, like) if is_zoned(points) else positions
 
 
 def _beside(table: columns.Frame, values: dict[str, AnyArray]) -> columns.Frame:

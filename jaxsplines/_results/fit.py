@@ -17,6 +17,7 @@ from jaxsplines._data.arrays import (
     whole_number,
 )
 from jaxsplines._data.pytrees import pytree, remembered, without_shared_axes
+from jaxsplines._data.samples import as_offset
 from jaxsplines._results import response, statistics
 from jaxsplines._results.base_fit import BaseFit
 from jaxsplines._results.estimate import CurveEstimate
@@ -60,6 +61,7 @@ class Fit(BaseFit):
         estimate = self.estimate
         if estimate.family.is_quadratic and offset is None:
             return estimate.evaluate(offsets, derivative, scalar)
+        offset = as_offset(x, offset)
         link, *slopes = (estimate.evaluate(offsets, order) for order in range(derivative + 1))
         values = response.expected(estimate.family, response.shifted(link, offset), *slopes)
         return values[..., 0] if scalar and values.shape[-1] == 1 else values
@@ -160,6 +162,7 @@ class Fit(BaseFit):
         variance = _variance(estimate, self._posterior, offsets, 0)
         errors = statistics.standard_errors(self.sigma, variance, added=float(kind == "prediction"))
         tube = tube_of(estimate, self._posterior) if kind == "simultaneous" else None
+        offset = as_offset(x, offset)
         lower, upper = (
             response.expected(estimate.family, response.shifted(end, offset))
             for end in band(estimate, self.estimate.evaluate(offsets), errors, level, tube)

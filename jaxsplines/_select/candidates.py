@@ -98,11 +98,7 @@ def _on_axis(basis: Basis, axis: Axis, data: Data) -> Basis:
     basis = basis.with_rank(data.rank)
     if basis.axis is None:
         return basis.on_axis(axis, data.x.dtype)
-    if axis.dates and not basis.axis.dates:
-        raise TypeError(
-            "x holds dates, but a candidate is defined on numbers. "
-            "Give x, knots and domain all as dates, or all as numbers."
-        )
+    basis.axis.require(axis.kind)
     theirs, ours = (
         a if is_traced(a) else np.asarray(a, np.float64) for a in (basis.axis.origin, axis.origin)
     )

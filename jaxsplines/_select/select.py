@@ -21,7 +21,6 @@ from jaxsplines._data.arrays import (
     AnyArray,
     ArrayInput,
     BatchIndex,
-    as_array,
     batch_shape,
     is_traced,
     one_of,
@@ -31,6 +30,7 @@ from jaxsplines._data.arrays import (
 from jaxsplines._data.points import Data, Points, Screening, screen
 from jaxsplines._data.pytrees import pytree, replace, select_series, static, without_shared_axes
 from jaxsplines._data.report import report
+from jaxsplines._data.samples import as_samples
 from jaxsplines._data.status import Status, flag, has, merge
 from jaxsplines._fit.basis_estimate import fit_in_basis
 from jaxsplines._fit.rounding import flag_rounded_x
@@ -155,7 +155,7 @@ def select(
     if one_se and criterion not in _HAVE_STANDARD_ERRORS:
         raise ValueError(f'one_se needs criterion="cv" or "loocv"; {criterion} has no errors.')
     bases = _as_candidates(candidates)
-    x = as_array(x, "x", dates=True)
+    x, y, weights = as_samples(x, y, weights)
     count, largest, labels = _as_folds(folds, key, x) if criterion == "cv" else (0, 0, None)
     positions = [leaf for basis in bases for leaf in jax.tree.leaves(basis)]
     widest = max(positions, key=np.ndim, default=None)

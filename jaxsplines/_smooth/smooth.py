@@ -5,7 +5,7 @@ import numpy as np
 from jaxsplines._data.arrays import ArrayInput, batch_shape, with_rank
 from jaxsplines._data.pytrees import replace
 from jaxsplines._data.report import report
-from jaxsplines._data.samples import as_samples
+from jaxsplines._data.samples import as_samples, read_samples
 from jaxsplines._fit.basis_estimate import fit_in_basis
 from jaxsplines._fit.task import prepare
 from jaxsplines._results.estimate import CurveEstimate
@@ -81,6 +81,8 @@ def smooth(
     """
     smoothness = Smoothness.checked(lam, edf, criterion, shared)
     distribution = as_family(family)
+    binary = family == "binomial"
+    x, y, weights, offset = read_samples(x, y, binary=binary, weights=weights, offset=offset)
     y, offset = as_response(y, distribution, offset)
     positions, values, weights = as_samples(x, y, weights)
     settings = {"edf" if lam is None else "lam": np.empty((*smoothness.batch_shape, 0))}

@@ -37,7 +37,7 @@ from jaxsplines._data.arrays import (
 from jaxsplines._data.axis import Axis
 from jaxsplines._data.points import equal_weights
 from jaxsplines._data.pytrees import pytree, replace, select_series, static
-from jaxsplines._data.samples import as_samples
+from jaxsplines._data.samples import as_positions
 from jaxsplines._data.status import Status, has
 from jaxsplines._solve.roughness import Knots, PenaltyKind, Roughness
 from jaxsplines._splines.knots import checked_knots, convert_positions
@@ -135,7 +135,7 @@ class Basis(abc.ABC):
 
         They come from each series' finite x of positive weight; both are `(..., n)`.
         """
-        x, _, weights = as_samples(x, None, weights)
+        x, weights = as_positions(x, weights)
         dtype = float_dtype(x)
         return self.place_and_measure(
             x, None if weights is None else to_device(weights, dtype), dtype
@@ -214,7 +214,7 @@ class Basis(abc.ABC):
             batch_shape(x=x, weights=weights, knots=self.knot_offsets, domain=self.domain_offsets)
         )
         basis = (
-            self
+            replace(self, axis=self.axis.settled_on(x))
             if self.axis is not None
             else self.on_axis(Axis.for_points(x, y, weights, dtype), dtype)
         )

@@ -11,6 +11,7 @@ from jaxsplines._data.arrays import (
     ArrayInput,
     array_module,
     as_array,
+    as_interval,
     batch_shape,
     float_dtype,
     is_traced,
@@ -18,6 +19,7 @@ from jaxsplines._data.arrays import (
     with_rank,
 )
 from jaxsplines._data.axis import Axis
+from jaxsplines._data.times import all_zoned
 
 # As a share of the period. It covers knots that were typed or computed in float32.
 _SAME_PHASE = 1e-6
@@ -41,6 +43,7 @@ def convert_positions(
     concrete = [a for a in (ends, positions) if isinstance(a, np.ndarray)]
     if len({a.dtype.kind == "M" for a in concrete}) > 1:
         raise TypeError("Give knots and domain both as dates, or both as numbers.")
+    all_zoned(concrete, "A basis, in its knots and domain,")
     if not concrete and ends is None:
         if positions is not None:
             positions = jnp.sort(positions.astype(float_dtype(positions)))
@@ -112,11 +115,11 @@ def stored_offsets(axis: Axis, positions: AnyArray) -> AnyArray:
     """Measure positions for a basis or spline to keep: as a NumPy float64 copy, unless traced."""
     if is_traced(positions):
         return axis.offsets(positions, float_dtype(positions))
-    return axis.offsets(np.asarray(positions), np.float64).copy()
+    return axis.offsets(np.asanyarray(positions), np.float64).copy()
 
 
 def _concrete_on_host(array: AnyArray) -> AnyArray:
-    return array if is_traced(array) else np.asarray(array)
+    return array if is_traced(array) else np.asanyarray(array)
 
 
 def _as_knots(knots: ArrayInput) -> int | AnyArray:
@@ -136,7 +139,7 @@ def as_domain(domain: ArrayInput | None) -> AnyArray | None:
     if domain is None:
         return None
     if isinstance(domain, tuple) and len(domain) == 2:
-        ends = [_concrete_on_host(as_array(end, "domain", dates=True)) for end in domain]
+        ends = [_concrete_on_host(end) for end in as_interval(*domain, "domain")]
         module = array_module(*ends)
         return module.stack(module.broadcast_arrays(*ends), axis=-1)
     array = as_array(domain, "domain", dates=True)

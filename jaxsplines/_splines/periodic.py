@@ -1,5 +1,7 @@
 """The periodic basis, also for a batch whose series differ in their number of knots."""
 
+from numbers import Integral
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -12,6 +14,7 @@ from jaxsplines._data.arrays import AnyArray, ArrayInput, is_traced, with_rank
 from jaxsplines._data.axis import Axis
 from jaxsplines._data.pytrees import pytree, static
 from jaxsplines._data.status import Status
+from jaxsplines._data.times import has_duration, is_duration
 from jaxsplines._solve.ragged_periodic import RaggedPeriodicSpace, spans_in_use
 from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.knots import knots_in_period
@@ -28,7 +31,8 @@ class PeriodicBasis(Basis):
         knots: The count of interior knots, or their positions, `(..., K)`, in any period.
             A knot on an end adds nothing, and neither does one that another period repeats.
         degree: From 0 to 15.
-        domain: One period, `(lower, upper)`. x may lie anywhere.
+        domain: One period, `(lower, upper)`. x may lie anywhere. For times it may be
+            `(start, duration)`, or with a count of knots a duration alone.
         placement: Where a count of knots goes: `"uniform"`ly, or at `"quantile"`s of x's phase.
 
     Example:
@@ -55,7 +59,9 @@ class PeriodicBasis(Basis):
                 "A periodic basis needs its period: pass domain=(start, start + period)."
             )
         vars(self).update(ragged=False)
-        super().__init__(knots, degree, domain, placement)
+        super().__init__(knots, degree, (0, domain) if is_duration(domain) else domain, placement)
+        if has_duration(domain) and isinstance(knots, Integral):
+            vars(self).update(axis=self.known_axis.as_cycle())
 
     def _settled(self, knots: AnyArray, domain: AnyArray, axis: Axis) -> AnyArray:
         knots = knots_in_period(knots, domain)

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 
@@ -11,6 +12,7 @@ from tests.support import assert_close, central_difference, dataset, dense_solve
 
 WAGE = dataset("wage")
 TEXTBOOK = {"age": js.bs(knots=[40, 60]), "year": js.ns(knots=[2006]), "education": js.Factor()}
+DAYS = pd.to_datetime(["2026-01-01", "2026-01-02"] * 3)
 CUBIC = js.BSplineBasis(2, domain=(0, 1), placement="uniform")
 
 
@@ -149,6 +151,40 @@ def test_counts_with_an_offset_match_a_dense_iteration_at_the_chosen_lam(x64, rn
     assert_close(np.asarray(fit.fitted)[rows], mean, rtol=1e-8)
     assert_close(fit.edf, edf, rtol=1e-8)
     assert reml < min(at(fit.lam["a"] * factor)[2] for factor in (0.99, 1.01))
+
+
+def test_predictions_take_the_offset_from_the_column_that_the_fit_named(tmp_path):
+    table = pd.DataFrame({"day": DAYS, "n": [3, 8, 5, 4, 1, 6], "years": [1, 2, 3, 4, 5, 6]})
+    table = table.assign(exposure=np.log(table.years))
+    fit = js.fit_additive(table, "n", {"day": js.Factor()}, family="poisson", offset="exposure")
+    js.save(tmp_path / "fit.npz", fit)
+    new, rates = table[:2].assign(exposure=np.log([10, 100])), np.array([9 / 9, 18 / 12])
+    margin = np.exp(1.959964 / np.sqrt([9, 18]))
+    for model in (fit, js.load(tmp_path / "fit.npz")):
+        assert_close(model(new), rates * [10, 100], rtol=1e-5)
+        assert_close(model(new, offset="exposure"), rates * [10, 100], rtol=1e-5)
+        assert_close(model.interval(new)[1], rates * [10, 100] * margin, rtol=1e-5)
+        assert_close(model(new[["day"]], offset=0), rates, rtol=1e-5)
+        with pytest.raises(ValueError, match=r"no column 'exposure'.*offset=0"):
+            model(new[["day"]])
+
+
+@pytest.mark.parametrize("zone", [None, "Asia/Tokyo"])
+def test_a_date_is_one_level_however_it_is_held(zone):
+    days, y = DAYS.tz_localize(zone), np.array([3, 8, 5, 4, 1, 6])
+    forms = [
+        days,
+        days.as_unit("ns"),
+        pd.Categorical(days, days[1::-1]),
+        pl.from_pandas(pd.Series(days)),
+        [day.isoformat() for day in days],
+    ]
+    for form in forms:
+        fit = js.fit_additive(
+            {"day": form}, y, {"day": js.Factor()}, family="poisson", offset=0 * y
+        )
+        for other in forms:
+            assert_close(fit({"day": other}), [3, 6] * 3, rtol=1e-5)
 
 
 def test_gradients_pass_through_the_chosen_lams(x64, rng):

@@ -91,6 +91,9 @@ def as_in_format_1(result):
         node = map_children(older, node)
         if isinstance(node, Record):
             later = {"residue": None, "level": np.zeros(3), "linear_tails": False}
+            later["offset_column"] = None
+            if node.fields.get("axis_kind") in ("naive", "zoned"):
+                later["axis_kind"] = "date"
             node.fields.update((key, later[key]) for key in later.keys() & node.fields.keys())
         return node
 

@@ -129,3 +129,15 @@ def test_knot_paths_end_at_the_knots(saved):
     fit = saved["free knots"][0]
     paths = plot.knot_paths(fit).lines[:4:2]
     assert_close([path.get_xdata()[-1] for path in paths], fit.knots, 0.1)
+
+
+def test_zoned_times_are_drawn_as_dates_and_naive_ones_are_refused():
+    days = pd.date_range("1970-01-11 09:00", periods=40, tz="Asia/Tokyo")
+    fit = js.fit(days, Y, js.BSplineBasis(3))
+    ax = plot.curve(fit)
+    ax.axvline(fit.knots[1])
+    ax.figure.canvas.draw()
+    assert_close(ax.lines[0].get_xydata()[[0, -1], 0], [10, 49], 1e-6)
+    assert_close(ax.lines[-1].get_xydata()[:, 0], 29.5, 1e-6)
+    with pytest.raises(TypeError, match="holds naive times"):
+        plot.curve(fit, x=days.tz_localize(None))

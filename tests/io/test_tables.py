@@ -198,3 +198,28 @@ def test_zoned_points_keep_their_zone_and_additive_fits_have_statistics():
     assert (curve.x == times).all() and str(curve.x.dt.tz) == "America/New_York"
     table = js.statistics_table(js.fit_additive({"time": times}, y, {"time": js.Linear()}))
     assert_close(table.rss, [((y - curve.fitted) ** 2).sum()], rtol=1e-5)
+
+
+def test_times_are_read_in_any_form_and_keep_their_zone(visits, convert):
+    days = pd.date_range("2026-01-01", periods=3)
+    columns = {"text": days.astype(str), "category": pd.Categorical(days)}
+    table = pd.DataFrame(columns | {"id": 1, "y": 0.0, "ns": days.as_unit("ns").asi8 + 1})
+    for name in columns:
+        assert (js.from_long(convert(table), series="id", x=name, y="y").x == days.values).all()
+    assert_close(js.from_long(convert(table), series="id", x="ns", y="y").x[0], table.ns)
+
+    data = js.from_long(convert(visits), series="who", x="when", y="value")
+    fit = fit_lines(data)
+    assert_close(fit(data.x), fit.fitted, 1e-5)
+    with pytest.raises(TypeError, match="holds naive times"):
+        fit(days)
+
+
+def test_periods_and_zones_that_only_pandas_has(visits):
+    berlin = visits.when.dt.tz_convert("dateutil/Europe/Berlin")
+    table = visits.assign(when=berlin, day=berlin.dt.tz_localize(None).dt.to_period("D"))
+    data = js.from_long(table, series="who", x="day", y="value")
+    assert data.x[0, 0] == table[table.who == "a10"].day.min().start_time
+    data = js.from_long(table, series="who", x="when", y="value")
+    times = js.curve_table(fit_lines(data), data, x=3, level=None).when
+    assert times.dt.tz == berlin.dt.tz and times.min() == berlin.min()

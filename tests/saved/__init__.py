@@ -19,6 +19,7 @@ FOLDER = Path(__file__).parent
 # Timestamps, which float32 could not measure from zero. The last series has no data.
 START, LENGTH = 1.8e9, 390.0
 TIMES, QUERY = START + LENGTH * X, START + LENGTH * AT
+DATES = TIMES.round().astype("datetime64[s]")
 SERIES = np.stack([Y, np.where(INDEX == 7, np.nan, Y[::-1]), Y * np.nan])
 COUNTS = np.round(4 + 3 * SERIES)
 WEIGHTS, OFFSET = 1.0 + INDEX % 4, 0.1 * (INDEX % 3)
@@ -64,7 +65,7 @@ KINDS = {
     "least squares": (_compact(js.fit, CUBIC), _USUAL),
     "with data": (_with_data(js.fit, CUBIC, weights=WEIGHTS), f"{_USUAL} residuals"),
     "dates": (
-        lambda: js.fit(TIMES.round().astype("datetime64[s]"), SERIES, CUBIC).compact(),
+        lambda: js.fit(DATES, SERIES, CUBIC).compact(),
         _USUAL,
     ),
     "penalised": (_compact(js.smooth, js.NaturalBasis(3), lam=1e5), _USUAL),
@@ -130,6 +131,11 @@ MORE_KINDS = {
 LATER_KINDS = {
     "float32 with a level": (_with_data(js.fit, CUBIC, y=SERIES + 1e6), "errors residuals"),
     "float32 interpolant": (lambda: js.interpolate(TIMES, SERIES[0] + 1e6), ""),
+    "zoned": (lambda: js.BSplineBasis(2).place([f"{date}Z" for date in DATES]), ""),
+    "additive with an offset column": (
+        lambda: js.fit_additive(_table(TIMES), SERIES, TERMS, offset="load").compact(),
+        "",
+    ),
 }
 EVERY_KIND = KINDS | MORE_KINDS | LATER_KINDS
 
