@@ -114,7 +114,7 @@ def test_the_current_file_uses_every_field_and_every_kind_of_basis():
 
     json.loads(manifest_of(CURRENT), object_hook=note)
     assert used == {(name, field) for name in RECORDS for field in RECORDS[name]}, CHANGED
-    assert len(kinds) == len(descendants(js.Basis) - {js.Basis}), CHANGED
+    assert len(kinds - {"ragged_periodic"}) == len(descendants(js.Basis) - {js.Basis}), CHANGED
 
 
 def test_a_manifest_names_no_class_and_no_private_field():

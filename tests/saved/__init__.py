@@ -146,6 +146,8 @@ def answer(result, question):
         return answer(result.fit, question)
     additive = isinstance(result, js.AdditiveFit)
     query = _table(QUERY) if additive else QUERY
+    if isinstance(result, js.Basis):
+        result = result.place(query)
     if question == "values":
         return result(AT if isinstance(result, js.nn.KANLayer | js.nn.LearnableSpline) else query)
     if question == "errors":
