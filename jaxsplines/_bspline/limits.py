@@ -1,7 +1,7 @@
 """The limits of a spline's end pieces at infinity.
 
-The highest power of a piece decides them. A power that is within the rounding of the coefficients
-counts as zero, or else a line that is stored as a cubic would go whichever way it was rounded.
+The highest power of a piece decides them. A power that only comes from rounding counts as zero, or
+else the integral of a constant that is stored as a cubic would go whichever way it was rounded.
 """
 
 import math
@@ -12,14 +12,15 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxsplines._backend.arithmetic import lookup
-from jaxsplines._backend.fusion import materialise
+from jaxsplines._backend.residue import Split, joined
+from jaxsplines._backend.series_map import map_series
 from jaxsplines._bspline.evaluation import domain_of, evaluate
 from jaxsplines._bspline.recursion import domain_breaks, taylor_coefficients
 from jaxsplines._bspline.spans import find_span
 from jaxsplines._bspline.tails import Tails
 
-# By how many units in their last place the coefficients may be off.
-_ROUNDINGS = 4
+# A few units in the last place of the coefficients, which in float32 is that of their residue.
+_PRECISION = {"float32": 2.0**-44, "float64": 2.0**-49}
 
 
 def evaluate_to_infinity(
@@ -32,48 +33,57 @@ def evaluate_to_infinity(
     residue: Array | None = None,
     *,
     dtype: DTypeLike,
+    knot_residue: Array | None = None,
 ) -> Array:
-    """`evaluate`, with the limits of polynomial tails. The spline was once rounded to `dtype`."""
+    """`evaluate`, with the limits of polynomial tails, for a spline that is stored in `dtype`."""
     if tails.kind != "polynomial":
         return evaluate(knot_vector, coefficients, degree, tails, x, derivative, residue)
 
     def by_side(pairs: Array) -> Array:
         return jnp.where(x < 0, pairs[..., :1], pairs[..., 1:])
 
+    def kernel(needed: Array, knots: Split, coefficients: Split) -> Array:
+        def find() -> Array:
+            return _growth(*knots, joined(*coefficients), degree, derivative, dtype)
+
+        shape = max(len(knots[0]), len(coefficients[0])), 2
+        return lax.cond(needed.any(), find, lambda: jnp.zeros(shape))
+
     # A piece that does not grow keeps the value that it has at its end.
-    near = jnp.where(jnp.isinf(x), by_side(domain_of(knot_vector, degree)), x)
+    infinite = jnp.isinf(x)
+    near = jnp.where(infinite, by_side(domain_of(knot_vector, degree)), x)
     values = evaluate(knot_vector, coefficients, degree, tails, near, derivative, residue)
     if derivative >= degree:
         return values
-    arrays = lax.stop_gradient((knot_vector, coefficients, residue))
-    growth = by_side(materialise(_growth(*arrays, degree, derivative, dtype)))
-    return jnp.where(jnp.isinf(x) & (growth != 0) & ~jnp.isnan(values), growth, values)
+    arrays = lax.stop_gradient(((knot_vector, knot_residue), (coefficients, residue)))
+    needed = infinite.any(axis=-1)
+    growth = by_side(map_series(kernel, needed, *arrays, rank=x.ndim - 1, dtype=x.dtype))
+    return jnp.where(infinite & (growth != 0) & ~jnp.isnan(values), growth, values)
 
 
 def _growth(
     knot_vector: Array,
+    knot_residue: Array | None,
     coefficients: Array,
-    residue: Array | None,
     degree: int,
     derivative: int,
     dtype: DTypeLike,
 ) -> Array:
-    """`(..., 2)`: the infinity to which a derivative tends on either side, or else 0."""
+    """`(series, 2)`: the infinity to which a derivative tends on either side, or else 0."""
     domain = domain_of(knot_vector, degree)
-    first = find_span(domain_breaks(knot_vector, degree), domain)[None]
-    steps = np.arange(2 * degree + 1, dtype=np.int32).reshape(-1, *[1] * domain.ndim)
-    window = lookup(knot_vector[None], first + steps[1:])
-    local = lookup(coefficients[None], first + steps[: degree + 1])
-    level, local = local[0], local - local[:1]
-    eps, of_level = float(jnp.finfo(dtype).eps), float(jnp.finfo(coefficients.dtype).eps)
-    if residue is not None:
-        local += lookup(residue[None], first + steps[: degree + 1])
-        of_level = eps**2
-    error = eps * jnp.abs(local).max(axis=0) + of_level * jnp.abs(level)
-    powers = taylor_coefficients(window, local, domain, window[degree] - window[degree - 1])
-    growth = jnp.zeros_like(error)
+    span = find_span(domain_breaks(knot_vector, degree), domain)
+    near = span[None] + np.arange(2 * degree + 1, dtype=np.int32)[:, None, None]
+    window = lookup(knot_vector[None], near[1:])
+    local = lookup(coefficients[None], near[: degree + 1])
+    width = window[degree] - window[degree - 1]
+    error = _PRECISION[np.dtype(dtype).name] * jnp.abs(local).max(axis=0)
+    if knot_residue is not None:
+        moved = jnp.abs(lookup(knot_residue[None], near[1:])).max(axis=0)
+        error += moved * jnp.ptp(local, axis=0) / jnp.ptp(window, axis=0)
+    powers = taylor_coefficients(window, local, domain, width)
+    growth = jnp.zeros_like(powers[0])
     for power in range(derivative + 1, degree + 1):
-        signs = np.array([(-1) ** (power - derivative), 1], error.dtype)[(None,) * (error.ndim - 1)]
-        counts = jnp.abs(powers[power]) > _ROUNDINGS * math.comb(degree, power) * 2**power * error
-        growth = jnp.where(counts, jnp.copysign(jnp.inf, signs * powers[power]), growth)
+        signed = powers[power] * np.array([[(-1.0) ** (power - derivative), 1]])
+        counts = jnp.abs(signed) > math.comb(degree, power) * 2**power * error
+        growth = jnp.where(counts, jnp.copysign(jnp.inf, signed), growth)
     return growth

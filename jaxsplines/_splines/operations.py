@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsplines._backend.residue import Split, joined
+from jaxsplines._backend.residue import Split, has_more_digits, joined, split_on_host
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._backend.sharding import with_inferred_sharding
 from jaxsplines._bspline import calculus
@@ -52,21 +52,37 @@ def parts_of(spline: SplineFields) -> Split:
     return spline.coefficients, jnp.where(own, spline.residue, 0)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def values_at(
-    spline: SplineFields, offsets: Array, derivative: int, scalar: bool, no_limits: bool
+def values_at(spline: SplineFields, offsets: AnyArray, derivative: int, scalar: bool) -> Array:
+    """A derivative at `(..., m)` points. Points that are known to be finite need no limits."""
+    finite = isinstance(offsets, np.ndarray) and not np.isinf(offsets).any()
+    limits = spline.tails.kind == "polynomial" and not finite
+    knots = spline.knot_offsets
+    rounded = limits and has_more_digits(knots, offsets.dtype)
+    knot_residue = split_on_host(knots, offsets.dtype)[1] if rounded else None
+    return _values_at(spline, knot_residue, offsets, derivative, scalar, limits)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _values_at(
+    spline: SplineFields,
+    knot_residue: Array | None,
+    offsets: Array,
+    derivative: int,
+    scalar: bool,
+    limits: bool,
 ) -> Array:
-    """A derivative at `(..., m)` points. `no_limits` spares the work for infinite ones."""
+    def at(knots: Split, parts: Split, x: Array) -> Array:
+        given = knots[0], parts[0], spline.degree, spline.tails, x, derivative, parts[1]
+        if not limits:
+            return evaluate(*given)
+        return evaluate_to_infinity(*given, dtype=spline.coefficients.dtype, knot_residue=knots[1])
+
     rank = max(offsets.ndim - 1, len(spline.batch_shape))
     arrays = jax.tree.map(
         lambda array: with_rank(array.astype(offsets.dtype), rank),
-        (spline.knot_offsets, *parts_of(spline), offsets),
+        ((spline.knot_offsets, knot_residue), parts_of(spline), offsets),
     )
-    rounded_to = spline.coefficients.dtype
-    method = evaluate if no_limits else functools.partial(evaluate_to_infinity, dtype=rounded_to)
-    values = with_inferred_sharding(
-        lambda t, c, r, x: method(t, c, spline.degree, spline.tails, x, derivative, r), *arrays
-    )
+    values = with_inferred_sharding(at, *arrays)
     return values[..., 0] if scalar else values
 
 
@@ -82,8 +98,9 @@ def derived(spline: S, times: int) -> S:
 def _transformed(spline: S, operation: Callable[..., tuple[Array, Array]], *args: Array) -> S:
     """Apply an operation of `calculus`. Failed series stay NaN, but keep gradients finite."""
     given = spline.knot_offsets.astype(spline.coefficients.dtype)
-    knot_vector, coefficients, missing = without_nan(given, spline.coefficients)
-    residue = None if spline.residue is None else jnp.where(missing, 0, parts_of(spline)[1])
+    coefficients, residue = parts_of(spline)
+    knot_vector, coefficients, missing = without_nan(given, coefficients)
+    residue = None if residue is None else jnp.where(missing, 0, residue)
     operation = functools.partial(operation, degree=spline.degree)
     knot_vector, coefficients, residue = in_float64(
         operation, knot_vector, coefficients, residue, *args

@@ -137,6 +137,8 @@ class Spline(operations.SplineFields):
         batch = batch_shape(knot_vector=frame[0], origin=frame[1].origin, coefficients=values)
         knots, axis = jax.tree.map(lambda leaf: with_rank(leaf, len(batch)), frame)
         values, residue = _stored(values, batch)
+        if residue is None and self.residue is not None:
+            residue = jnp.zeros_like(values)  # A loop's carry must keep its structure.
         return replace(self, coefficients=values, residue=residue, knot_offsets=knots, axis=axis)
 
     def __call__(self, x: ArrayInput, derivative: int = 0) -> Array:
@@ -153,10 +155,7 @@ class Spline(operations.SplineFields):
 
     def at_offsets(self, offsets: AnyArray, derivative: int = 0, scalar: bool = False) -> Array:
         """Evaluate at `(..., m)` offsets on `axis`. With `scalar`, the last axis is dropped."""
-        finite = isinstance(offsets, np.ndarray) and not np.isinf(offsets).any()
-        return operations.values_at(
-            self, offsets, derivative, scalar, finite or self.tails.kind != "polynomial"
-        )
+        return operations.values_at(self, offsets, derivative, scalar)
 
     def derivative(self, n: int = 1) -> "Spline":
         """The n-th derivative, exact on the whole line. Jumps are ignored."""

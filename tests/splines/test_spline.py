@@ -97,7 +97,7 @@ def test_integrals_of_tails(dtype):
 def test_every_road_to_infinity_gives_the_limit(dtype):
     # Polynomials of each degree, which the cubic pieces hold only to their rounding.
     x, inf = X, np.inf
-    shapes = np.array([0 * x, 0 * x + 0.3, 0.1 - 0.7 * x, 0.9 * x**2, x**2 - x**3])
+    shapes = np.array([0 * x, 0 * x + 0.3, 0.1 - 0.7 * x, 0.9 * x**2, 1e6 + x**2 - x**3])
     coefficients = np.linalg.lstsq(scipy_design(x, KNOTS), shapes.T)[0].T
     spline, ends = js.Spline(KNOTS, coefficients), np.array([-inf, inf])
     values = [[0, 0], [0.3, 0.3], [inf, -inf], [inf, inf], [inf, -inf]]

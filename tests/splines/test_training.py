@@ -80,4 +80,5 @@ def test_new_coefficients_leave_the_old_residue_behind():
     spline = js.Spline(KNOT_VECTOR, 1e6 + np.arange(7) / 7)
     zeroed = eqx.tree_at(lambda s: s.coefficients, spline, jnp.zeros(7))
     assert_close(zeroed(DAYS), 0)
+    assert jax.tree.structure(spline.with_coefficients(jnp.zeros(7))) == jax.tree.structure(spline)
     assert_close(spline.with_coefficients(np.eye(7))(DAYS).T, DESIGN, atol=1e-6)
