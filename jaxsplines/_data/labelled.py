@@ -54,7 +54,12 @@ class _Dimension(NamedTuple):
 
 def is_labelled(values: object) -> bool:
     """Whether `values` is a `DataArray`, a table, or a series of pandas."""
-    return hasattr(values, "dims") or hasattr(values, "columns") or hasattr(values, "iloc")
+    return _has_names(values) or hasattr(values, "columns") or hasattr(values, "iloc")
+
+
+def _has_names(values: object) -> bool:
+    # An HDF5 dataset has `dims` too, but they are no names.
+    return isinstance(getattr(values, "dims", None), tuple)
 
 
 def along_x(given: dict[str, Any], arrays: dict[str, AnyArray]) -> dict[str, AnyArray]:
@@ -91,8 +96,8 @@ def along_x(given: dict[str, Any], arrays: dict[str, AnyArray]) -> dict[str, Any
 
 
 def _dimensions(values: Any) -> list[_Dimension]:
-    if hasattr(values, "dims"):
-        return [_Dimension(name, values.indexes.get(name)) for name in values.dims]
+    if _has_names(values):
+        return [_Dimension(name, getattr(values, "indexes", {}).get(name)) for name in values.dims]
     rows = [_Dimension(None, getattr(values, "index", None))]
     if len(values.shape) == 1:
         return rows

@@ -96,3 +96,13 @@ def test_the_second_of_two_levels_is_a_success():
     for y in (["no"] * 40, [*text[:-1], "maybe"]):
         with pytest.raises(ValueError, match="needs two levels"):
             js.fit(X, y, CUBIC, family="binomial")
+
+
+def test_no_chunk_of_a_wide_table_is_square_by_chance():
+    wide = pd.DataFrame(np.tile(SQUARE, (3, 1)), columns=NAMES)
+
+    def ends(x, y):
+        return js.interpolate(x, y, degree=1)([0.0, 1.0])
+
+    values = js.map_chunks(ends, X, wide, chunk_size=40, progress=False)
+    assert_close(values, wide.iloc[:, [0, -1]], 1e-6)
