@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxsplines._backend.arithmetic import lookup
 from jaxsplines._backend.residue import Split, joined
 from jaxsplines._backend.series_map import map_series
-from jaxsplines._bspline.evaluation import domain_of, evaluate
+from jaxsplines._bspline.evaluation import domain_of, evaluate, without_nan
 from jaxsplines._bspline.recursion import domain_breaks, taylor_coefficients
 from jaxsplines._bspline.spans import find_span
 from jaxsplines._bspline.tails import Tails
@@ -36,32 +36,24 @@ def evaluate_to_infinity(
     knot_residue: Array | None = None,
 ) -> Array:
     """`evaluate`, with the limits of polynomial tails, for a spline that is stored in `dtype`."""
-    if tails.kind != "polynomial":
-        return evaluate(knot_vector, coefficients, degree, tails, x, derivative, residue)
-
-    def by_side(pairs: Array) -> Array:
-        return jnp.where(x < 0, pairs[..., :1], pairs[..., 1:])
+    values = evaluate(knot_vector, coefficients, degree, tails, x, derivative, residue)
+    if tails.kind != "polynomial" or derivative >= degree:
+        return values
 
     def kernel(needed: Array, knots: Split, coefficients: Split) -> Array:
         def find() -> Array:
-            return _growth(*knots, joined(*coefficients), degree, derivative, dtype)
+            return _limits(*knots, joined(*coefficients), degree, derivative, dtype)
 
         shape = max(len(knots[0]), len(coefficients[0])), 2
         return lax.cond(needed.any(), find, lambda: jnp.zeros(shape))
 
-    # A piece that does not grow keeps the value that it has at its end.
     infinite = jnp.isinf(x)
-    near = jnp.where(infinite, by_side(domain_of(knot_vector, degree)), x)
-    values = evaluate(knot_vector, coefficients, degree, tails, near, derivative, residue)
-    if derivative >= degree:
-        return values
     arrays = lax.stop_gradient(((knot_vector, knot_residue), (coefficients, residue)))
-    needed = infinite.any(axis=-1)
-    growth = by_side(map_series(kernel, needed, *arrays, rank=x.ndim - 1, dtype=x.dtype))
-    return jnp.where(infinite & (growth != 0) & ~jnp.isnan(values), growth, values)
+    limits = map_series(kernel, infinite.any(axis=-1), *arrays, rank=x.ndim - 1, dtype=x.dtype)
+    return jnp.where(infinite, jnp.where(x < 0, limits[..., :1], limits[..., 1:]), values)
 
 
-def _growth(
+def _limits(
     knot_vector: Array,
     knot_residue: Array | None,
     coefficients: Array,
@@ -69,7 +61,7 @@ def _growth(
     derivative: int,
     dtype: DTypeLike,
 ) -> Array:
-    """`(series, 2)`: the infinity to which a derivative tends on either side, or else 0."""
+    """`(series, 2)`: what a derivative tends to on either side; NaN if the series failed."""
     domain = domain_of(knot_vector, degree)
     span = find_span(domain_breaks(knot_vector, degree), domain)
     near = span[None] + np.arange(2 * degree + 1, dtype=np.int32)[:, None, None]
@@ -81,9 +73,9 @@ def _growth(
         moved = jnp.abs(lookup(knot_residue[None], near[1:])).max(axis=0)
         error += moved * jnp.ptp(local, axis=0) / jnp.ptp(window, axis=0)
     powers = taylor_coefficients(window, local, domain, width)
-    growth = jnp.zeros_like(powers[0])
+    limits = powers[derivative] * math.factorial(derivative) / width**derivative
     for power in range(derivative + 1, degree + 1):
         signed = powers[power] * np.array([[(-1.0) ** (power - derivative), 1]])
         counts = jnp.abs(signed) > math.comb(degree, power) * 2**power * error
-        growth = jnp.where(counts, jnp.copysign(jnp.inf, signed), growth)
-    return growth
+        limits = jnp.where(counts, jnp.copysign(jnp.inf, signed), limits)
+    return jnp.where(without_nan(knot_vector, coefficients)[2], jnp.nan, limits)

@@ -110,6 +110,8 @@ def test_every_road_to_infinity_gives_the_limit(dtype):
         (spline.integrate(0, ends), areas),
     ]:
         assert_close(found, expected, atol=1e-6)
+    assert_close(spline[:4](ends, 3), np.zeros((4, 2)), atol=1e-3)
+    assert np.isnan(spline.with_coefficients(np.nan * coefficients)(ends)).all()
 
 
 def test_derivatives_at_a_kink_and_at_the_ends(dtype):
