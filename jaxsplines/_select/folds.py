@@ -12,28 +12,55 @@ from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import add_rows, lookup, lookup_rows
 from jaxsplines._backend.fusion import materialise
-from jaxsplines._backend.sorting import is_ascending, sorting_order
+from jaxsplines._backend.sorting import sorting_order
 from jaxsplines._bspline.space import Space
+from jaxsplines._data.points import Points
 from jaxsplines._solve.design import SpanDesign
 
 # Adding the folds one by one lets XLA fuse the sum, but the program grows with their number.
 _MOST_FOLDS_TO_UNROLL = 20
 
 
-def deal(keys: Array, present: Array, folds: int) -> Array:
-    """Assign the present points to folds in rotation, in the order of their `(series, n)` keys."""
+def deal(points: Points, folds: int, lots: Array | None = None) -> Array:
+    """Assign the present points to folds in rotation, along x or in the order of their `lots`.
+
+    Neither the order in which points are listed nor the absent ones have any say. Points are
+    ranked by x, then y, then weight, and the i-th of those that are present draws the i-th lot.
+    """
+    x, y, weights = lax.stop_gradient(points)
+    x, present = jnp.where(jnp.isnan(x), jnp.inf, x), points.present
+    index = lax.broadcasted_iota(jnp.int32, present.shape, 1)
 
     def in_turn(present: Array) -> Array:
-        return (jnp.cumsum(present, axis=1, dtype=jnp.int32) - 1) % folds
+        return jnp.cumsum(present, axis=1, dtype=jnp.int32) - 1
+
+    def turns_in(order: Array) -> Array:
+        rows, turns = jnp.arange(len(index))[:, None], in_turn(lookup(present, order))
+        return jnp.zeros_like(index).at[rows, order].set(turns, mode="promise_in_bounds")
+
+    def with_ties() -> Array:
+        keys = jnp.broadcast_arrays(jnp.where(present, x, jnp.inf), y, weights, index)
+        ordered, *_, order = lax.sort(keys, num_keys=3)
+        # In the order of y, one fold could get the lowest of every group of replicates.
+        # NumPy keeps this generator's stream the same in every release.
+        shuffle = np.random.RandomState(0).random_sample(x.shape[1])
+        keys = jnp.broadcast_arrays(ordered, shuffle[None], order)
+        return turns_in(lax.sort(keys, num_keys=2)[2])
 
     def after_sorting() -> Array:
-        order = sorting_order(keys)
-        dealt = in_turn(lookup(present, order))
-        rows = jnp.arange(len(dealt), dtype=jnp.int32)[:, None]
-        return jnp.zeros_like(dealt).at[rows, order].set(dealt, mode="promise_in_bounds")
+        order = sorting_order(x)
+        return lax.cond(_rises(lookup(x, order)), lambda: turns_in(order), with_ties)
 
-    keys = jnp.where(jnp.isnan(keys), jnp.inf, lax.stop_gradient(keys))
-    return lax.cond(is_ascending(keys), lambda: in_turn(present), after_sorting)
+    turns = lax.cond(_rises(x), lambda: in_turn(present), after_sorting)
+    if lots is not None:
+        drawn = lookup(lots, jnp.maximum(turns, 0))
+        turns = turns_in(sorting_order(jnp.where(present, drawn, jnp.inf)))
+    return turns % folds
+
+
+def _rises(x: Array) -> Array:
+    """Whether every row is in order with no ties, but for any padding of infinity at its end."""
+    return ((x[:, 1:] > x[:, :-1]) | (x[:, 1:] == jnp.inf)).all()
 
 
 def sum_by_fold(values: Array, fold: Array, folds: int) -> Array:

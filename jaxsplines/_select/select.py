@@ -44,6 +44,8 @@ from jaxsplines._solve.sums import unit_of
 from jaxsplines._splines.basis import Basis
 
 _HAVE_STANDARD_ERRORS = ("cv", "loocv")
+# Scores that differ by less than this share are tied.
+_LEAST_DIFFERENCE = 1e-8
 _merged = jax.jit(merge)
 
 
@@ -265,8 +267,8 @@ def _select(
     sizes = jnp.where(screening.failed[..., None] | ~data.points.present, 0, jnp.abs(data.y))
     unit = unit_of(sizes.max(axis=None if rule.shared else -1, keepdims=True))
     data = data._replace(y=data.y / unit)
-    keys = data.x if key is None else with_rank(jax.random.uniform(key, data.x.shape[-1:]), rank)
-    parts = [_score(rule, data, each, labels, keys) for each in stacks]
+    lots = None if key is None else with_rank(jax.random.uniform(key, data.x.shape[-1:]), rank)
+    parts = [_score(rule, data, each, labels, lots) for each in stacks]
     scores, of_basis = jax.tree.map(
         lambda *a: (
             jnp.stack([jnp.concatenate(a, axis=-1)[..., i] for i in rule.order], axis=-1)
@@ -280,14 +282,15 @@ def _select(
     values, errors = (jnp.where(failed, jnp.nan, a) for a in (values, scores.standard_errors))
 
     pooled = _pool(rule, values, errors, screening) if rule.shared else None
-    best, scored = _choose(rule, *jax.lax.stop_gradient(pooled or (values, errors)))
+    counts = screening.n_points[..., None]
+    total = counts.sum() if rule.shared else counts
+    best, scored = _choose(rule, total, *jax.lax.stop_gradient(pooled or (values, errors)))
     chosen = with_rank(jnp.arange(len(rule.sizes)), rank) == best[..., None]
     flags = flag(~scored, Status.UNSCORED)
     if len(stacks) > 1:
         flags |= flag((scores.deficient & chosen).any(axis=-1), Status.RANK_DEFICIENT)
         flags |= flag_rounded_x(task.data, task.basis, task.rounded_from, None, link=False)
     status = merge(screening.status, jnp.where(chosen, of_basis, 0).max(axis=-1), flags)
-    counts = screening.n_points[..., None]
     if pooled is not None:
         counted = jnp.isfinite(values).any(axis=-1, keepdims=True)
         pooled = _in_units(rule, *pooled, unit, jnp.where(counted, counts, 0).sum())
@@ -297,16 +300,18 @@ def _select(
 
 
 def _score(
-    rule: _Rule, data: Data, candidates: Stack, labels: Array | None, keys: Array
+    rule: _Rule, data: Data, candidates: Stack, labels: Array | None, lots: Array | None
 ) -> tuple[Scores, Array]:
     dtype, length = data.y.dtype, data.x.shape[-1]
     space = dataclasses.replace(candidates.basis.space, points_outside=rule.points_outside)
     rounding, folds = max(2 * float(jnp.finfo(dtype).eps), 1e-13), rule.folds
     scorer = Scorer(space, rule.criterion, folds, rule.largest_fold, rounding)
 
-    def kernel(points: Points, breaks: Array, labels: Array | None, keys: Array) -> Scores:
+    def kernel(
+        points: Points, breaks: Array, labels: Array | None, x: Array, lots: Array | None
+    ) -> Scores:
         if labels is None and folds:
-            labels = deal(keys, points.present, folds)
+            labels = deal(points._replace(x=x), folds, lots)
         return scorer(points, labels, breaks)
 
     breaks, status = candidates.breaks()
@@ -315,9 +320,8 @@ def _score(
     footprint = tile_footprint(space, length, shared)
     if folds and not (shared and scorer.suits_grid(length, data.y.size // length)):
         footprint = max(length, folds * space.size * (space.width + 1))
-    scores = map_series(
-        kernel, points, breaks, labels, keys, rank=data.rank, dtype=dtype, footprint=footprint
-    )
+    arrays = points, breaks, labels, data.x, lots
+    scores = map_series(kernel, *arrays, rank=data.rank, dtype=dtype, footprint=footprint)
     return scores, status + jnp.zeros_like(scores.values, jnp.int32)
 
 
@@ -346,15 +350,18 @@ def _pool(rule: _Rule, scores: Array, errors: Array, screening: Screening) -> tu
     return jnp.where(counted.any(), total, jnp.inf), spread
 
 
-def _choose(rule: _Rule, scores: Array, errors: Array) -> tuple[Array, Array]:
+def _choose(rule: _Rule, n_points: Array, scores: Array, errors: Array) -> tuple[Array, Array]:
     """The index of the smallest basis that qualifies, and whether any had a finite score."""
     scored = jnp.isfinite(scores)
     scores = jnp.where(scored, scores, jnp.finfo(scores.dtype).max)
-    bound = scores.min(axis=-1, keepdims=True)
+    bound = lowest = scores.min(axis=-1, keepdims=True)
+    # Bases that make the same fit, as happens on few distinct x, differ only by rounding.
+    size = jnp.abs(lowest) + n_points.astype(scores.dtype) * (rule.criterion in ("aic", "bic"))
+    slack = max(2 * float(jnp.finfo(scores.dtype).eps), _LEAST_DIFFERENCE) * size
     if rule.one_se:
-        bound += jnp.where(scored & (scores == bound), errors, 0).max(axis=-1, keepdims=True)
+        bound += jnp.where(scored & (scores == lowest), errors, 0).max(axis=-1, keepdims=True)
     sizes = with_rank(np.array(rule.sizes), scores.ndim - 1)
-    sizes = jnp.where(scores <= bound, sizes, max(rule.sizes) + 1)
-    smallest = sizes == sizes.min(axis=-1, keepdims=True)
-    best = jnp.where(smallest, scores, jnp.inf).argmin(axis=-1)
+    sizes = jnp.where(scores - slack <= bound, sizes, max(rule.sizes) + 1)
+    scores = jnp.where(sizes == sizes.min(axis=-1, keepdims=True), scores, jnp.inf)
+    best = (scores - slack <= scores.min(axis=-1, keepdims=True)).argmax(axis=-1)
     return best.astype(jnp.int32), scored.any(axis=-1)

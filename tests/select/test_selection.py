@@ -80,6 +80,30 @@ def test_cross_validation_of_messy_series_equals_refitting(rng, dtype, tol):
     assert_close(moved.scores, 1e6 * scores, rtol=1e-3)
 
 
+@pytest.mark.parametrize("key", [None, 1])
+def test_order_and_padding_do_not_change_the_folds_of_tied_points(rng, key):
+    x = np.tile(np.r_[np.repeat(np.linspace(0, 1, 12), 4), [np.nan] * 12], (SERIES, 1))
+    y = np.round(np.sin(8 * x) + 0.5 * rng.normal(size=x.shape), 1)
+    weights, order = rng.uniform(0.5, 2, x.shape), rng.permutation(POINTS)
+    options = {"key": key and jax.random.key(key)}
+    first = js.select(x, y, CUBICS, weights=weights, **options)
+    # The absent points are now among the others, and lack their weight in place of their x.
+    x, y, weights = (a[:, order] for a in (np.nan_to_num(x), y, weights * ~np.isnan(x)))
+    again = js.select(x, y, CUBICS, weights=weights, **options)
+    assert_close(again.scores, first.scores, rtol=1e-6)
+    assert_close(again.standard_errors, first.standard_errors, rtol=1e-5)
+
+
+def test_replicates_are_not_dealt_by_size_and_equal_fits_tie(rng):
+    x = np.tile(np.repeat(np.linspace(0, 1, 6), 10), (SERIES, 1))
+    y = np.cos(5 * np.pi * x) + 0.1 * rng.normal(size=x.shape)
+    with pytest.warns(js.FitWarning, match="RANK_DEFICIENT"):
+        chosen = js.select(x, y, CUBICS, weights=np.ones(x.shape))
+    # Both of the larger bases fit the six means, and their folds' errors are chi-squared on 6.
+    assert (chosen.best == COUNTS.index(3)).all()
+    assert_close((chosen.standard_errors / chosen.scores)[:, 0].mean(), 30**-0.5, rtol=0.2)
+
+
 def test_a_shared_grid_with_and_without_gaps_and_one_choice_for_the_batch(rng):
     x, weights = rng.uniform(0, 1, POINTS), np.ones(POINTS)
     y = np.sin(6 * x) + 0.3 * rng.normal(size=(SERIES, POINTS))
@@ -217,7 +241,7 @@ def test_random_folds_under_jit_vmap_and_grad(rng, x64):
     def total(y):
         return jax.vmap(choose)(x, y, weights).scores.sum()
 
-    order = np.asarray(jax.random.uniform(key, (50,)))
+    order = np.asarray(jax.random.uniform(key, (50,)))[x[0].argsort().argsort()]
     line = np.stack([np.ones(50), x[0]], axis=1)
     expected = refit_each_fold(line, order, y[0], weights[0], 3)[0]
     assert_close(jax.jit(jax.vmap(choose))(x, y, weights)[0].scores[0], expected, rtol=1e-9)
