@@ -19,16 +19,18 @@ from jaxsplines._data.report import report
 from jaxsplines._data.samples import as_samples
 from jaxsplines._data.status import Status, flag
 from jaxsplines._fit.task import Task, prepare
-from jaxsplines._free_knots.descent import NEGLIGIBLE_RSS, ScoredKnots
+from jaxsplines._free_knots.descent import NEGLIGIBLE_RSS, DescentResult, ScoredKnots
 from jaxsplines._free_knots.estimate import Found, fit_found
 from jaxsplines._free_knots.free_knots import GAUSS_NEWTON_STEPS
 from jaxsplines._free_knots.objective import TileObjective, map_objective
 from jaxsplines._free_knots.search import (
     DEFAULT_ROUNDS,
+    SPIKE_HANDICAP,
     SURPLUS,
     Start,
     relocations,
     search,
+    until_tame,
     walk,
 )
 from jaxsplines._results.fit import Fit
@@ -39,8 +41,6 @@ from jaxsplines._splines.spline import MAX_DEGREE
 _PERFECT_RSS = 1e-11
 # A smaller difference in BIC is no evidence for more knots.
 _BIC_TIE = 2.0
-# A curve that swings far between the points must fit this many times better than a tame one.
-_UNSTABLE_HANDICAP = 2.0
 
 
 def fit_adaptive(
@@ -101,20 +101,22 @@ def _find(rounds: int, task: Task, bound: Array | None) -> Found:
             squares = objective.norm[:, None] ** 2
             target = jnp.where(squares > 0, bound / squares + NEGLIGIBLE_RSS, jnp.inf)
             choose = functools.partial(_by_bound, space, target)
-        end = search(objective, jnp.ones((len(breaks), most)), moves, choose, GAUSS_NEWTON_STEPS)
+        none, steps = jnp.ones((len(breaks), most)), GAUSS_NEWTON_STEPS
+        run = functools.partial(search, start=none, moves=moves, choose=choose, final_steps=steps)
+        end = until_tame(objective, run, DescentResult.untried(none, steps + len(moves) + 1))
         status = end.status
         if bound is not None:
             status |= flag(end.best.rss > target[:, 0], Status.NOT_CONVERGED)
             status = jnp.where(bound[:, 0] >= 0, status, jnp.int32(Status.INVALID_SETTING))
         return Found(end.best.knots, status)
 
-    return map_objective(kernel, task, bound, surplus=SURPLUS)
+    return map_objective(kernel, space, task.data.points, task.breaks()[0], bound, surplus=SURPLUS)
 
 
 def _eligible_rss(space: Space, records: ScoredKnots) -> Array:
     """The RSS of each count up to the most allowed, with the handicap of unstable curves."""
     rss = jnp.maximum(records.rss, NEGLIGIBLE_RSS)
-    return jnp.where(records.unstable > 0, _UNSTABLE_HANDICAP * rss, rss)[:, : space.spans]
+    return jnp.where(records.unstable > 0, SPIKE_HANDICAP * rss, rss)[:, : space.spans]
 
 
 def _by_bic(space: Space, n_points: Array, records: ScoredKnots) -> Array:

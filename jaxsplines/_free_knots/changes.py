@@ -32,6 +32,7 @@ from jaxsplines._backend.fusion import materialise
 from jaxsplines._bspline.space import Space
 from jaxsplines._data.arrays import AnyArray
 from jaxsplines._data.points import Points, screen
+from jaxsplines._free_knots.spikes import MOST_OVERSHOOT, overshoot, range_of
 from jaxsplines._linalg import banded
 from jaxsplines._solve.banded_equations import BandedEquations
 from jaxsplines._solve.design import SpanDesign, mix, times
@@ -40,8 +41,8 @@ from jaxsplines._solve.rank import SINGULAR_CONDITION
 from jaxsplines._solve.reweighting import damped
 from jaxsplines._solve.variance import coefficient_covariance, root_of
 
-# How far the curve may leave the range of y between the points, as a share of that range.
-_MOST_OVERSHOOT = 0.5
+UNDETERMINED, SPIKING = 1.0, 2.0
+
 # A search stays well short of singular, since it would drive a fit up to any limit.
 _MOST_CONDITION = SINGULAR_CONDITION / 1000
 # A new function that the spline explains up to this share of its square is lost in rounding.
@@ -57,6 +58,8 @@ class Standardised(NamedTuple):
     x_range: Array
     """The least and greatest x of each series, `(series, 2)`; `y_range` likewise."""
     y_range: Array
+    ridge: Array
+    """`(series,)`: the weight with which the integral of the squared curve adds to the RSS."""
 
 
 class QuadraticModel(NamedTuple):
@@ -68,26 +71,24 @@ class QuadraticModel(NamedTuple):
     curvature: Array
     """The Gauss-Newton approximation to the Hessian, `(series, K, K)`."""
     unstable: Array
-    """1 if the points leave the curve undetermined, or it spikes between them; else 0."""
+    """`SPIKING`, or else `UNDETERMINED` if the points leave the curve so, or else 0."""
 
 
 def standardise(points: Points, domain: Array) -> tuple[Standardised, Array]:
     """Remove the units of the points. Also return the norm of the centred y, or 0 on failure."""
+    # In an order of their own, the points give the same sums however they were listed.
+    points = Points(*lax.sort(jnp.broadcast_arrays(*points), num_keys=3))
     screening = screen(points)
     x, y, weights = points.made_safe(screening.level, screening.failed, domain)
     x = (x - domain[:, :1]) / (domain[:, 1:] - domain[:, :1])
     weights = divide_or_zero(weights, screening.total_weight[:, None])
-
-    def range_of(values: Array) -> Array:
-        ends = [jnp.where(weights > 0, sign * values, jnp.inf).min(axis=1) for sign in (1, -1)]
-        return jnp.where(screening.failed[:, None], 0, jnp.stack([ends[0], -ends[1]], axis=1))
-
-    y_range = range_of(y)
+    y_range = range_of(y, weights)
     spread = jnp.sqrt((weights * y**2).sum(axis=1))
     spread = jnp.where(y_range[:, 0] < y_range[:, 1], spread, 0)
     y, y_range = (divide_or_zero(a, spread[:, None]) for a in (y, y_range))
     norm = spread * jnp.sqrt(jnp.where(screening.failed, 0, screening.total_weight))
-    return Standardised(Points(x, y, weights), range_of(x), y_range), norm
+    ranges = range_of(x, weights), y_range
+    return Standardised(Points(x, y, weights), *ranges, ridge=jnp.zeros_like(norm)), norm
 
 
 def slope(space: Space, data: Standardised, knots: Array) -> QuadraticModel:
@@ -119,6 +120,13 @@ def change_scores(
         lambda: (costs, _insertion_gains(fit)),
         lambda: (_removal_costs(fit), gains),
     )
+
+
+def crowding(space: Space, data: Standardised, knots: Array) -> Array:
+    """Count the points within about a thousandth of the domain of each knot."""
+    x, _, weights = data.points
+    near = (jnp.abs(x[:, None] - knots[..., None]) < 1 / 997) & (weights > 0)[:, None]
+    return near.sum(axis=2, dtype=knots.dtype)
 
 
 def _removal_costs(fit: "_LocalFit") -> Array:
@@ -186,10 +194,9 @@ class _LocalFit:
         self.order = space.degree + 1 - space.multiplicity
         self.breaks = jnp.pad(knots, ((0, 0), (1, 1)), constant_values=((0, 0), (0, 1)))
         self.knot_vector = space.knot_vector(self.breaks).T
-        x, y, weights = data.points
-        design = SpanDesign(space, self.breaks, x)
+        design = SpanDesign(space, self.breaks, data.points.x)
         self.extraction = design.extraction
-        products, loads = design.moments(weights, weights * y)
+        products, loads = _moments(design, data)
         self.blocks, right_side = design.blocks(products), times(self.extraction, loads)
         equations = BandedEquations(space, self.breaks, None)
         gram = damped(equations, design.gram(products))
@@ -276,18 +283,19 @@ class _LocalFit:
         return weighted, projected, jax.vmap(banded.solve, (None, 1), 1)(self.factor, projected)
 
     def instability(self) -> Array:
-        """Return 1 where the fit is undetermined or overshoots the range of y, and 0 elsewhere."""
-        degree = self.space.degree
-        (first, last), (low, high) = self.data.x_range.T, self.data.y_range.T
-        u = np.linspace(0, 1, 2 * degree)[:, None, None]
-        terms = self.polynomials[:, None]
-        curve = sum(term * u**j * (1 - u) ** (degree - j) for j, term in enumerate(terms))
-        left, right = self.breaks.T[None, :-1], self.breaks.T[None, 1:]
-        x = left + u * (right - left)
-        inside = (left < right) & (x >= first[None, None]) & (x <= last[None, None])
-        distance = jnp.where(inside, jnp.abs(curve - (high + low)[None, None] / 2), 0)
-        bounded = distance.max(axis=(0, 1)) <= (0.5 + _MOST_OVERSHOOT) * (high - low)
-        return (~(bounded & (self.factor.condition < _MOST_CONDITION))).astype(self.rss.dtype)
+        excess = overshoot(self.breaks, self.polynomials, self.data.x_range, self.data.y_range)
+        undetermined = jnp.where(self.factor.condition < _MOST_CONDITION, 0, UNDETERMINED)
+        return jnp.where(excess <= MOST_OVERSHOOT, undetermined, SPIKING).astype(self.rss.dtype)
+
+
+def _moments(design: SpanDesign, data: Standardised) -> tuple[Array, Array]:
+    """`SpanDesign.moments`, with the ridge as points of y = 0 spread evenly over the domain."""
+    _, y, weights = data.points
+    products, loads = design.moments(weights, weights * y)
+    top, powers = 2 * design.space.degree, range(design.space.degree + 1)
+    integrals = np.array([[1 / (top + 1) / math.comb(top, i + j) for j in powers] for i in powers])
+    mass = jnp.diff(design.breaks).T * data.ridge[None]
+    return products + integrals[..., None, None] * mass[None, None], loads
 
 
 def _quadratic(matrix: Array, vector: Array) -> Array:
@@ -307,7 +315,7 @@ def _head_sums(fit: _LocalFit) -> tuple[Array, ...]:
     edges = (left + _CUTS[None, None, :-1] * (right - left)).reshape(len(left), -1)
     cells = dataclasses.replace(space, spans=edges.shape[1])
     design = SpanDesign(cells, jnp.concatenate([edges, fit.breaks[:, -1:]], axis=1), points.x)
-    products, right_side = design.moments(points.weights, points.weights * points.y)
+    products, right_side = _moments(design, fit.data)
     products = products.reshape(degree + 1, degree + 1, count, len(_CUTS) - 1, -1)
     right_side = right_side.reshape(products.shape[1:])
     scale = (right - left)[..., 0].T[None] ** fit.order

@@ -10,10 +10,12 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.tree_util import Partial
 
 from jaxsplines._backend.arithmetic import where_rows
 from jaxsplines._data.arrays import PyTree
 from jaxsplines._data.status import Status, flag
+from jaxsplines._free_knots.changes import UNDETERMINED
 from jaxsplines._free_knots.objective import Objective
 from jaxsplines._optimise.gauss_newton import gauss_newton, rounding_of
 
@@ -37,25 +39,22 @@ class ScoredKnots(NamedTuple):
     rss: Array
     """The residual sum of squares, as a share of y's own sum of squares."""
     unstable: Array
+    loss: Array
 
     @classmethod
     def untried(cls, knots: Array) -> "ScoredKnots":
         zeros = jnp.zeros_like(knots[..., 0])
-        return cls(knots, zeros + jnp.inf, zeros + 1)
-
-    @property
-    def loss(self) -> Array:
-        return _loss(self.rss, self.unstable)
+        return cls(knots, zeros + jnp.inf, zeros + UNDETERMINED, zeros + jnp.inf)
 
     def or_better(self, other: "ScoredKnots", margin: Array | float) -> "ScoredKnots":
         """Choose `other` in the rows where its loss is lower by more than `margin`."""
         return where_rows(other.loss < self.loss - margin, other, self)
 
 
-def _loss(rss: Array, unstable: Array) -> Array:
+def _loss(objective: Objective, rss: Array, unstable: Array) -> Array:
     """Compute the loss, which ranks every stable fit above every unstable one."""
     # The offset keeps `rounding_of(loss)` at least `_RSS_ROUNDING`, even for a perfect fit.
-    return rss + unstable + _RSS_ROUNDING / rounding_of(jnp.ones((), rss.dtype))
+    return rss + objective.handicap(unstable) + _RSS_ROUNDING / rounding_of(jnp.ones((), rss.dtype))
 
 
 def in_order(knots: Array, live: Array) -> Array:
@@ -91,11 +90,20 @@ class Descent:
     """
 
     def __init__(
-        self, objective: Objective, optimizer: optax.GradientTransformation, knots: Array
+        self,
+        objective: Objective,
+        optimizer: optax.GradientTransformation,
+        knots: Array,
+        held: Array | None = None,
     ) -> None:
-        self.objective, self.optimizer = objective, optax.with_extra_args_support(optimizer)
+        # As a pytree, the optimiser may hold arrays with a value for each row.
+        self.optimizer = jax.tree.map(
+            lambda part: Partial(part) if callable(part) else part,
+            optax.with_extra_args_support(optimizer),
+        )
+        self.objective, self.held = objective, held
         self.live, self.spacing = knots < 1, _spacing(knots)
-        state = jax.vmap(self.optimizer.init)(knots / self.spacing)
+        state = jax.vmap(lambda own, params: own.init(params))(self.optimizer, knots / self.spacing)
         untried = ScoredKnots.untried(knots)
         self.start = DescentState(knots, untried.rss, untried, state)
 
@@ -103,40 +111,57 @@ class Descent:
         """Try the next knots, and ask the optimiser for those after them."""
         knots, first_rss, best, state = progress
         rss, gradient, curvature, unstable = self.objective.slope(knots)
-        trial = ScoredKnots(knots, rss, unstable)
+        trial = ScoredKnots(knots, rss, unstable, _loss(self.objective, rss, unstable))
         first_rss = jnp.where(jnp.isinf(first_rss), rss, first_rss)
         unit = jnp.abs(first_rss) + NEGLIGIBLE_RSS
         # A knot that pushes against an end of the domain stays there.
         to_end = jnp.where(gradient > 0, knots, 1 - knots)
         scale = jnp.where(to_end > LEAST_GAP * (knots.shape[1] + 1), self.spacing, 0)
+        if self.held is not None:
+            nearest = jnp.abs(knots - self.held[:, None]).argmin(axis=1, keepdims=True)
+            scale = jnp.where(jnp.arange(knots.shape[1])[None] == nearest, 0, scale)
         extras = {
             "value": trial.loss / unit,
             "grad": gradient * scale / unit[:, None],
             "curvature": curvature * scale[:, None] * (scale / unit[:, None])[:, :, None],
         }
 
-        def update(
-            row: Array, params: Array, state: optax.OptState, extras: dict[str, Array]
-        ) -> PyTree:
-            # Optax's line searches refuse any keyword that `value_fn` does not take.
-            def value_fn(params: Array, curvature: Array | None = None) -> Array:
-                return self._loss_of_row(row, params) / unit[row]
-
-            return self.optimizer.update(extras["grad"], state, params, value_fn=value_fn, **extras)
+        def update(row: Array, own: PyTree, params: Array, state: PyTree, extras: PyTree) -> PyTree:
+            of_row = self.objective.row(row), self.spacing[row], self.live[row], unit[row]
+            value_fn = Partial(_loss_of_row, *of_row)
+            return own.update(extras["grad"], state, params, value_fn=value_fn, **extras)
 
         rows = jnp.arange(len(knots))
-        change, state = jax.vmap(update)(rows, knots / self.spacing, state, extras)
+        change, state = jax.vmap(update)(rows, self.optimizer, knots / self.spacing, state, extras)
         change = jnp.where(jnp.isfinite(change), change, 0).astype(knots.dtype)
         knots = in_order(knots + change * self.spacing, self.live)
         best = best.or_better(trial, -rounding_of(trial.loss))
         return DescentState(knots, first_rss, best, state)
 
-    def _loss_of_row(self, row: Array, params: Array) -> Array:
-        """Compute one row's loss for a line search, which may differentiate it once."""
-        knots = in_order((params * self.spacing[row])[None], self.live[row][None])
-        fixed = lax.stop_gradient(knots)
-        rss, gradient, _, unstable = self.objective.row(row).slope(fixed)
-        return _loss(rss, unstable)[0] + (gradient * (knots - fixed)).sum()
+
+def update_arguments(row: Objective, params: jax.ShapeDtypeStruct) -> dict[str, PyTree]:
+    """The shapes of the keyword arguments that a `Descent` gives its optimiser."""
+    scalar, matrix = params.update(shape=()), params.update(shape=2 * params.shape)
+    value_fn = Partial(_loss_of_row, row, params, params.update(dtype=bool), scalar)
+    return {"value": scalar, "grad": params, "curvature": matrix, "value_fn": value_fn}
+
+
+def _loss_of_row(
+    row: Objective,
+    spacing: Array,
+    live: Array,
+    unit: Array,
+    params: Array,
+    curvature: Array | None = None,
+) -> Array:
+    """Compute one row's loss for a line search, which may differentiate it once.
+
+    Optax's line searches refuse any keyword that this does not take.
+    """
+    knots = in_order((params * spacing)[None], live[None])
+    fixed = lax.stop_gradient(knots)
+    rss, gradient, _, unstable = row.slope(fixed)
+    return (_loss(row, rss, unstable)[0] + (gradient * (knots - fixed)).sum()) / unit
 
 
 class DescentResult(NamedTuple):
@@ -165,12 +190,14 @@ def settle(
     *,
     optimizer: optax.GradientTransformation | None = None,
     stop_after: Array | None = None,
+    held: Array | None = None,
 ) -> DescentResult:
     """Descend for `steps`, or for `stop_after` steps, a smaller number that may be traced.
 
     The default optimiser is Gauss-Newton, which stops each row as soon as it has converged.
+    The knot nearest to each of the `(rows,)` positions `held` does not move.
     """
-    descent = Descent(objective, gauss_newton() if optimizer is None else optimizer, knots)
+    descent = Descent(objective, gauss_newton() if optimizer is None else optimizer, knots, held)
     resolution, limit = objective.resolution, steps if stop_after is None else stop_after
     # For how many steps the RSS has not fallen by each of these shares.
     thresholds = jnp.array([[max(resolution, 1e-12), _SIGNIFICANT_FALL]], knots.dtype)

@@ -20,13 +20,18 @@ from jaxsplines._data.status import Status, flag, has, merge
 from jaxsplines._fit.basis_estimate import BasisEstimate, fit_in_basis
 from jaxsplines._fit.task import Task
 from jaxsplines._free_knots.derivative import at_optimum
+from jaxsplines._free_knots.objective import BatchObjective, map_objective
+from jaxsplines._free_knots.profile import profile
+from jaxsplines._free_knots.spikes import without_spikes
 from jaxsplines._free_knots.uncertainty import (
     knot_groups,
     longest_moves,
     refit_after,
     variance_from_knots,
+    widened,
 )
 from jaxsplines._linalg.dense import eliminate
+from jaxsplines._results.knot_errors import FreeKnots, critical_values
 from jaxsplines._solve.fitted_spline import BandPosterior
 
 Result = TypeVar("Result")
@@ -61,7 +66,7 @@ class KnotPosterior(NamedTuple):
 
 
 @pytree
-class KnotEstimate(BasisEstimate):
+class KnotEstimate(BasisEstimate, FreeKnots):
     """Least squares in the knots as well as the coefficients, linearised at the optimum."""
 
     recorded: KnotHistory | None
@@ -107,6 +112,32 @@ class KnotEstimate(BasisEstimate):
     def knot_variance(self, posterior: KnotPosterior) -> Array:
         return (posterior.knot_modes**2).sum(axis=-2)
 
+    @property
+    def pools_series(self) -> bool:
+        return self.shared_modes is not None
+
+    @jax.jit
+    def profile(self, errors: Array) -> Array:
+        fit, errors = lax.stop_gradient((self, jnp.nan_to_num(errors)))
+        freedom = jnp.where(fit.failed, 0, fit.n_points - fit.edf)
+        if fit.shared_modes is not None:
+            return _shared_profile(fit, errors, freedom)
+        arrays = fit.points, fit.breaks, errors, freedom, critical_values(fit)
+        return map_objective(profile, fit.basis.space, *arrays, surplus=0)
+
+    @functools.partial(jax.jit, static_argnums=5)
+    def band_variance(
+        self, variance: Array, errors: Array, sigma: Array, x: Array, simultaneous: bool
+    ) -> Array:
+        basis, rank = self.basis, variance.ndim - 1
+        arrays = self.breaks, self.coefficients, errors, sigma[..., None], self.n_points[..., None]
+        return map_series(
+            functools.partial(widened, basis.space, basis.tails, simultaneous),
+            *(with_rank(array, rank) for array in (*arrays, x, variance)),
+            rank=rank,
+            dtype=variance.dtype,
+        )
+
     def error_jumps(self) -> Array:
         # Moving a kink changes the curve by a step.
         space, sizes = self.basis.space, _each(self, knot_groups, self.breaks).sum(axis=-1)
@@ -120,9 +151,8 @@ def fit_found(
     knots, counts, history = _in_domain(task, found)
     task = replace(task, basis=replace(task.basis, knot_offsets=knots))
     fixed = fit_in_basis(task, knot_counts=counts if counted else None, given_knots=False)
-    status, edf, modes = _count_knots(fixed, found.status, shared)
-    fields = vars(fixed) | {"status": status, "edf": edf}
-    return assemble(KnotEstimate, **fields, recorded=history, shared_modes=modes)
+    fields = vars(fixed) | _finish(fixed, found.status, shared)
+    return assemble(KnotEstimate, **fields, recorded=history)
 
 
 @jax.jit
@@ -149,17 +179,19 @@ def _in_domain(task: Task, found: Found) -> tuple[Array, Array, KnotHistory | No
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _count_knots(
-    fit: BasisEstimate, flags: Array, shared: bool
-) -> tuple[Array, Array, Array | None]:
-    """The fit's status, edf and shared modes, given that its knots were estimated."""
+def _finish(fit: BasisEstimate, flags: Array, shared: bool) -> dict[str, Array | None]:
+    """The fields that differ from those of least squares at given knots."""
+    kernel = functools.partial(without_spikes, fit.basis.space)
+    coefficients, damped = _each(fit, kernel, fit.points, fit.breaks, fit.coefficients, fit.failed)
     deficient = has(fit.status, Status.RANK_DEFICIENT)
     status = merge(fit.status, flags & ~flag(deficient, Status.ILL_CONDITIONED))
+    status |= flag(damped, Status.ILL_CONDITIONED)
     failed = has(status, Status.FAILED)
     sharers = jnp.maximum((~failed).sum(), 1) if shared else 1
     edf = jnp.minimum(fit.edf + fit.n_knots.astype(fit.edf.dtype) / sharers, fit.n_points)
     fit = replace(fit, status=status, edf=jnp.where(failed, jnp.nan, edf))
-    return status, fit.edf, _shared_modes(lax.stop_gradient(fit)) if shared else None
+    modes = _shared_modes(lax.stop_gradient(fit)) if shared else None
+    return {"status": status, "edf": fit.edf, "coefficients": coefficients, "shared_modes": modes}
 
 
 def _shared_modes(fit: BasisEstimate) -> Array:
@@ -176,6 +208,20 @@ def _shared_modes(fit: BasisEstimate) -> Array:
         return jnp.sqrt(loudest) * _modes(einsum("ij,ik->jk", half, half), loudest, moves)[0]
 
     return _each(fit, jax.vmap(modes), total(information), spread, loudest, moves)
+
+
+def _shared_profile(fit: KnotEstimate, errors: Array, freedom: Array) -> Array:
+    """The profile of the total RSS, which is never narrower than the sandwich makes it."""
+    breaks = fit.breaks
+    if breaks.size > breaks.shape[-1]:
+        # A `vmap` made several batches, each with knots of its own.
+        return jax.vmap(_shared_profile)(fit, errors, freedom)
+    objective = BatchObjective.of(fit.basis.space, fit.points, ends_of(breaks))
+    errors, freedom = errors.max(axis=range(freedom.ndim))[None], freedom.sum()[None]
+    critical = critical_values(replace(fit, n_points=freedom, edf=jnp.zeros_like(freedom)))
+    reach = profile(objective, breaks.reshape(1, -1), errors, freedom, critical)
+    reach = jnp.maximum(reach, errors[..., None, None] * critical[:, None, None])
+    return reach.reshape(breaks.shape[:-1] + reach.shape[1:])
 
 
 def _modes(information: Array, noise: Array, *changes: Array) -> list[Array]:

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxsplines._backend.arithmetic import ends_of, where_rows
 from jaxsplines._data.arrays import (
     ArrayInput,
+    PyTree,
     array_module,
     float_dtype,
     to_device,
@@ -20,18 +21,21 @@ from jaxsplines._data.arrays import (
 from jaxsplines._data.pytrees import replace
 from jaxsplines._data.report import report
 from jaxsplines._data.samples import as_samples
-from jaxsplines._data.status import Status, flag
 from jaxsplines._fit.basis_estimate import fit_in_basis
 from jaxsplines._fit.task import Task, prepare
-from jaxsplines._free_knots.descent import NEGLIGIBLE_RSS, in_order, settle
+from jaxsplines._free_knots.changes import SPIKING
+from jaxsplines._free_knots.descent import NEGLIGIBLE_RSS, DescentResult, in_order, settle
 from jaxsplines._free_knots.estimate import Found, KnotHistory, fit_found
-from jaxsplines._free_knots.objective import BatchObjective, Objective, map_objective
+from jaxsplines._free_knots.hoisting import hoisted
+from jaxsplines._free_knots.objective import BatchObjective, Objective, TileObjective, map_objective
 from jaxsplines._free_knots.search import (
     DEFAULT_ROUNDS,
+    SPIKE_HANDICAP,
     SURPLUS,
     Start,
     relocations,
     search,
+    until_tame,
     walk,
 )
 from jaxsplines._results.fit import Fit
@@ -66,9 +70,10 @@ def fit_free_knots(
     """Minimise `sum(w * (y - f(x))**2)` over the knots of f as well as its coefficients.
 
     A deterministic search inserts, removes and relocates knots, and a descent settles the best
-    that it finds. The RSS is never above that of `basis` itself. Knots may coincide, which is how
-    a spline makes a kink or a jump, but are not placed so that the curve spikes between points.
-    They count in `edf`, widen the bands, and are differentiated implicitly at their optimum.
+    that it finds. The RSS is never above that of `basis` itself, unless that fit spikes between
+    the points; if every placement does, the curve is damped. Knots may coincide, which is how a
+    spline makes a kink or a jump. They count in `edf`, widen the bands, and are differentiated
+    implicitly at their optimum. `fit.knot_interval()` says how well the data locate them.
 
     Args:
         x: `(n,)` or `(..., n)`: numbers, timestamps or dates.
@@ -137,12 +142,19 @@ def _placed_on_all(x: ArrayInput, y: ArrayInput, weights: ArrayInput | None, bas
 
 @functools.partial(jax.jit, static_argnums=0)
 def _find(settings: _Settings, task: Task) -> Found:
-    def optimise(objective: Objective, breaks: Array) -> Found:
-        return _optimise(settings, objective, breaks, objective.norm**2)
+    def optimise(objective: Objective, breaks: Array, optimizer: PyTree) -> Found:
+        return _optimise(
+            settings._replace(optimizer=optimizer), objective, breaks, objective.norm**2
+        )
 
-    if not settings.shared:
-        return map_objective(optimise, task, surplus=SURPLUS)
     points, breaks = lax.stop_gradient((task.data.points, task.breaks()[0]))
+    if not settings.shared:
+        optimizer = settings.optimizer
+        if optimizer is not None:
+            row = TileObjective.shape_of_row(task.space, points.y)
+            optimizer = hoisted(optimizer, row, task.basis.n_knots)
+            optimizer = jax.tree.map(lambda a: a[(None,) * task.data.rank], optimizer)
+        return map_objective(optimise, task.space, points, breaks, optimizer, surplus=SURPLUS)
     objective = BatchObjective.of(task.space, points, ends_of(breaks))
     found = _optimise(settings, objective, breaks.reshape(1, -1), (objective.norm**2).sum()[None])
     return jax.tree.map(lambda a: a.reshape((1,) * task.data.rank + a.shape[1:]), found)
@@ -154,22 +166,30 @@ def _optimise(settings: _Settings, objective: Objective, breaks: Array, squares:
     knots = (breaks[:, 1:-1] - breaks[:, :1]) / (breaks[:, -1:] - breaks[:, :1])
     knots, count = in_order(knots, jnp.ones_like(knots, bool)), knots.shape[1]
     moves = [*walk(Start.NONE, count + SURPLUS, count), *relocations(settings.rounds)]
-    run_search = functools.partial(search, objective, knots, moves, lambda _: count)
-    descend = functools.partial(settle, objective, steps=steps, optimizer=optimizer)
-    if not settings.search:
-        end = descend(knots)
-    elif optimizer is None:
-        end = run_search(steps)
-    else:
-        route = run_search(0)
-        end = descend(route.best.knots)
-        joined = jax.tree.map(lambda a, b: jnp.concatenate([a, b[1:]]), route.path, end.path)
-        end = end._replace(path=joined)
 
-    start, path = jax.tree.map(lambda a: a[0], end.path), end.path
-    # Only an unstable start can beat the best stable curve.
-    start_wins = (start.unstable > end.best.unstable) & (start.rss < end.best.rss - NEGLIGIBLE_RSS)
-    knots = where_rows(start_wins, start.knots, end.best.knots)
+    def run(objective: Objective) -> DescentResult:
+        run_search = functools.partial(search, objective, knots, moves, lambda _: count)
+        descend = functools.partial(settle, objective, steps=steps, optimizer=optimizer)
+        if not settings.search:
+            end = descend(knots)
+        elif optimizer is None:
+            end = run_search(steps)
+        else:
+            route = run_search(0)
+            end = descend(route.best.knots)
+            joined = jax.tree.map(lambda a, b: jnp.concatenate([a, b[1:]]), route.path, end.path)
+            end = end._replace(path=joined)
+        # Only an unstable start can beat the best stable curve.
+        start = jax.tree.map(lambda a: a[0], end.path)
+        to_beat = jnp.where(start.unstable == SPIKING, SPIKE_HANDICAP, 1) * start.rss
+        start_wins = (start.unstable > end.best.unstable) & (
+            to_beat < end.best.rss - NEGLIGIBLE_RSS
+        )
+        return end._replace(best=where_rows(start_wins, start, end.best))
+
+    end = until_tame(
+        objective, run, DescentResult.untried(knots, steps + settings.search * (len(moves) + 1))
+    )
+    path = end.path
     history = KnotHistory(jnp.maximum(path.rss.T, 0) * squares[:, None], path.knots.swapaxes(0, 1))
-    status = end.status | flag(start_wins, Status.ILL_CONDITIONED)
-    return Found(knots, status, history if settings.history else None)
+    return Found(end.best.knots, end.status, history if settings.history else None)

@@ -17,11 +17,17 @@ from jax import Array, lax
 from jaxsplines._backend.arithmetic import divide_or_zero, ends_of
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._bspline.space import Space
-from jaxsplines._data.arrays import with_rank
+from jaxsplines._data.arrays import PyTree, with_rank
 from jaxsplines._data.points import Points
-from jaxsplines._fit.task import Task
+from jaxsplines._data.pytrees import pytree, replace, static
 from jaxsplines._free_knots import changes as knot_changes
-from jaxsplines._free_knots.changes import QuadraticModel, Standardised, standardise
+from jaxsplines._free_knots.changes import (
+    SPIKING,
+    UNDETERMINED,
+    QuadraticModel,
+    Standardised,
+    standardise,
+)
 
 T = TypeVar("T")
 
@@ -29,12 +35,12 @@ T = TypeVar("T")
 _MOST_UNSTABLE_SHARE = 0.25
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Objective(abc.ABC):
     """The RSS as a function of `(rows, K)` knots on the unit domain, for any K."""
 
-    space: Space
-    resolution: float
+    space: Space = static()
+    resolution: float = static()
     """The relative precision of the results."""
     data: Standardised
     norm: Array
@@ -45,6 +51,17 @@ class Objective(abc.ABC):
 
     def change_scores(self, knots: Array, inserting: Array) -> tuple[Array, Array]:
         return self._apply(knot_changes.change_scores, knots, inserting[None])
+
+    def handicap(self, unstable: Array) -> Array:
+        """What instability adds to the loss: more than any RSS, unless a ridge does that job."""
+        return jnp.where(self.data.ridge.max() > 0, 0, unstable)
+
+    def with_ridge(self, weight: Array) -> "Objective":
+        """The objective with this weight on the integral of the squared curve."""
+        return replace(self, data=self.data._replace(ridge=jnp.full_like(self.norm, weight)))
+
+    def crowding(self, knots: Array) -> Array:
+        return self._apply(knot_changes.crowding, knots)
 
     @abc.abstractmethod
     def row(self, index: Array) -> "Objective":
@@ -57,8 +74,19 @@ class Objective(abc.ABC):
         return dataclasses.replace(self.space, spans=knots.shape[-1] + 1)
 
 
+@pytree
 class TileObjective(Objective):
     """An objective with a row for each series of a tile, for use inside a kernel."""
+
+    @classmethod
+    def shape_of_row(cls, space: Space, y: Array) -> "TileObjective":
+        """The shapes of one `row` of the objective that `map_objective` makes."""
+        points, domain = (jax.ShapeDtypeStruct((1, n), jnp.float64) for n in (y.shape[-1], 2))
+        with jax.enable_x64(True):
+            data, norm = jax.eval_shape(
+                lambda a, b: standardise(Points(a, a, a), b), points, domain
+            )
+        return cls(space, float(jnp.finfo(y.dtype).eps), data, norm)
 
     def row(self, index: Array) -> Objective:
         arrays = jax.tree.map(
@@ -70,6 +98,7 @@ class TileObjective(Objective):
         return kernel(self._space_of(knots), self.data, knots, *rest)
 
 
+@pytree
 class BatchObjective(Objective):
     """An objective with one row, the total RSS of a batch whose series share their knots."""
 
@@ -79,8 +108,14 @@ class BatchObjective(Objective):
         return cls(space, float(jnp.finfo(domain.dtype).eps), *arrays)
 
     def slope(self, knots: Array) -> QuadraticModel:
-        total = super().slope(knots)
-        return total._replace(unstable=(total.unstable > _MOST_UNSTABLE_SHARE).astype(knots.dtype))
+        def kernel(space: Space, data: Standardised, knots: Array) -> tuple[QuadraticModel, Array]:
+            model = knot_changes.slope(space, data, knots)
+            return model._replace(unstable=model.unstable > 0), model.unstable == SPIKING
+
+        total, spiking = self._apply(kernel, knots)
+        unstable = jnp.where(total.unstable > _MOST_UNSTABLE_SHARE, UNDETERMINED, 0)
+        unstable = jnp.where(spiking > _MOST_UNSTABLE_SHARE, SPIKING, unstable)
+        return total._replace(unstable=unstable.astype(knots.dtype))
 
     def row(self, index: Array) -> Objective:
         return self
@@ -106,24 +141,33 @@ class BatchObjective(Objective):
         return jax.tree.map(total, each)
 
 
-def map_objective(kernel: Callable[..., T], task: Task, *others: Array | None, surplus: int) -> T:
-    """Map `kernel(objective, breaks, *others)` over a task's series, with no gradient.
+def map_objective(
+    kernel: Callable[..., T],
+    space: Space,
+    points: Points,
+    breaks: Array,
+    *others: PyTree,
+    surplus: int,
+) -> T:
+    """Map `kernel(objective, breaks, *others)` over a batch, with no gradient.
 
-    The kernel may try `surplus` more knots than the task's basis has.
+    The kernel may try `surplus` more knots than the space has.
     """
-    space, dtype = task.space, task.data.y.dtype
+    rank, dtype = points.y.ndim - 1, points.y.dtype
 
-    def with_objective(points: Points, breaks: Array, *others: Array | None) -> T:
+    def with_objective(points: Points, breaks: Array, *others: PyTree) -> T:
         series = max(len(leaf) for leaf in jax.tree.leaves((points, breaks, others)))
-        breaks = jnp.broadcast_to(breaks, (series, breaks.shape[1]))
+        breaks, others = jax.tree.map(
+            lambda a: jnp.broadcast_to(a, (series, *a.shape[1:])), (breaks, others)
+        )
         data, norm = standardise(points, ends_of(breaks))
         return kernel(
             TileObjective(space, float(jnp.finfo(dtype).eps), data, norm), breaks, *others
         )
 
-    arrays = lax.stop_gradient((task.data.points, task.breaks()[0], *others))
-    size = _footprint(dataclasses.replace(space, spans=space.spans + surplus), task.data.points)
-    return map_series(with_objective, *arrays, rank=task.data.rank, dtype=dtype, footprint=size)
+    arrays = lax.stop_gradient((points, breaks, *others))
+    size = _footprint(dataclasses.replace(space, spans=space.spans + surplus), points)
+    return map_series(with_objective, *arrays, rank=rank, dtype=dtype, footprint=size)
 
 
 def _footprint(space: Space, points: Points) -> int:

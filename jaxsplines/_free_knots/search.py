@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import lookup, pad_axis, where_rows
-from jaxsplines._free_knots.changes import trial_knots
+from jaxsplines._free_knots.changes import SPIKING, trial_knots
 from jaxsplines._free_knots.descent import (
     NEGLIGIBLE_RSS,
     DescentResult,
@@ -31,11 +31,19 @@ from jaxsplines._free_knots.objective import Objective
 SURPLUS = 4
 """How many knots too many a search may use on its way."""
 DEFAULT_ROUNDS = 6
+SPIKE_HANDICAP = 2.0
+"""An unstable curve must fit this many times better than a tame one to be preferred."""
+# The weights of the ridge under which a search is run, in turn, while its curve spikes.
+_RIDGES = (0, 1e-5, 1e-3, 3e-2)
 _STEPS_PER_MOVE = 4
 # Each round passes through these numbers of surplus knots, from the best knots so far.
 _ROUNDS = ((-1, 1), (1, -1), (-2, 2), (-1, 1), (1, -1), (3,))
 # Rounds perturb their scores by log-normal factors of this spread, so as not to repeat.
 _TEMPERATURE = 1.5
+# Scores that differ by less than this share are tied, as are all new knots that isolate one point.
+_TIE = 1e-3
+# The cells of the grid from which moves start, where points are sparse.
+_CELLS = 2**13
 
 
 class Start(enum.IntEnum):
@@ -99,18 +107,19 @@ def search(
         count = (knots < 1).sum(axis=1, keepdims=True)
         costs, gains = objective.change_scores(knots, change > 0)
         costs = jnp.where(slots < count, (costs + NEGLIGIBLE_RSS) * factors, jnp.inf)
-        kept = slots < costs.argmin(axis=1, keepdims=True)
+        kept = slots < _first_of_best(-costs)
         fewer = jnp.where(kept, knots, pad_axis(knots, -1, 1, axis=1))
 
         gains = jnp.nan_to_num(gains).reshape(rows, capacity, -1) * factors[..., None]
         gains = jnp.where((slots <= count)[..., None], gains, -1).reshape(rows, -1)
-        new = lookup(trial_knots(knots), gains.argmax(axis=1, keepdims=True))
+        new = lookup(trial_knots(knots), _first_of_best(gains))
         more = jnp.where(slots == count, new, knots)
         return in_order(lax.select_n(change + 1, fewer, knots, more), slots < count + change)
 
     def advance(carry: tuple, move: tuple) -> tuple[tuple, tuple]:
         (end, best, records), (change, origin, factors, limit) = carry, move
         knots = lax.select_n(origin, end.best.knots, best, jnp.ones_like(best))
+        knots = jnp.where(change == 0, knots, _snapped(objective, knots))
         knots = changed(knots, change, factors[None])
         end = settle(objective, knots, max(steps), stop_after=limit)
         found = jax.tree.map(lambda a: a[:, None], end.best)
@@ -139,3 +148,40 @@ def search(
         end.path,
     )
     return DescentResult(trimmed(end.best), end.converged, trimmed(path))
+
+
+def until_tame(
+    objective: Objective, run: Callable[[Objective], DescentResult], untried: DescentResult
+) -> DescentResult:
+    """Run a search, and again under ever stronger ridges for the rows whose best curve spikes.
+
+    Such a curve will be damped, and the ridge leads to knots at which that costs little.
+    """
+    ridges = jnp.array(_RIDGES, untried.best.rss.dtype)
+
+    def again(carry: tuple) -> tuple:
+        index, pending, before = carry
+        after = run(objective.with_ridge(ridges[index]))
+        path = jax.vmap(where_rows, (None, 0, 0))(pending, after.path, before.path)
+        best, converged = where_rows(pending, after[:2], before[:2])
+        return index + 1, best.unstable == SPIKING, DescentResult(best, converged, path)
+
+    start = 0, jnp.ones_like(untried.converged), untried
+    return lax.while_loop(lambda now: (now[0] < len(ridges)) & now[1].any(), again, start)[2]
+
+
+def _first_of_best(scores: Array) -> Array:
+    """The index of each row's highest score, `(rows, 1)`. Rounding does not decide a tie."""
+    best = scores.max(axis=1, keepdims=True)
+    return (scores >= best - _TIE * jnp.abs(best) - NEGLIGIBLE_RSS).argmax(axis=1, keepdims=True)
+
+
+def _snapped(objective: Objective, knots: Array) -> Array:
+    """Round knots to a grid that is finer than the points around them.
+
+    Each short descent magnifies the rounding errors of its start, and a chain of them would end
+    in another minimum if the points were merely added up in another order.
+    """
+    cells = _CELLS * jnp.maximum(jnp.round(objective.crowding(knots)), 1)
+    # Knots are often inserted midway between two others, so cells are not divided there.
+    return in_order(jnp.floor(knots * cells + 0.382) / cells, knots < 1)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._backend.arithmetic import einsum, pad_axis
+from jaxsplines._backend.arithmetic import divide_or_zero, einsum, pad_axis
 from jaxsplines._backend.series_map import derivative_on_tile
 from jaxsplines._bspline.evaluation import evaluate
 from jaxsplines._bspline.space import Space
@@ -17,6 +17,13 @@ from jaxsplines._solve.variance import factor_of
 # As shares of the domain: knots this close are one multiple knot, or lie on a point.
 _COINCIDENT = 1e-4
 _ON_POINT = 3e-6
+# The constants of `widened` were set by simulation, for bands to cover about as they claim.
+# A knot is wholly loose if its error is this share of the way to the next one.
+_LOOSE = 0.3
+# A kink makes the curve uncertain for this many of its standard errors on either side.
+_SPILL = 12
+# The growth of a band with a loose knot, and the share of a kink's variance that spills over.
+_POINTWISE, _SIMULTANEOUS = (0.18, 0.1), (0.27, 0.5)
 
 
 def knot_groups(breaks: Array) -> Array:
@@ -104,3 +111,40 @@ def variance_from_knots(
     modes = pad_axis(knot_modes, 1, 1, axis=2).swapaxes(0, 1), coefficient_modes.swapaxes(0, 1)
     start = jnp.zeros_like(x + coefficients[:, :1])
     return jnp.where(known, lax.scan(add_mode, start, modes)[0], jnp.nan)
+
+
+def widened(
+    space: Space,
+    tails: Tails,
+    simultaneous: bool,
+    breaks: Array,
+    coefficients: Array,
+    errors: Array,
+    sigma: Array,
+    n_points: Array,
+    x: Array,
+    variance: Array,
+) -> Array:
+    """A band's variance at x, given the linearised one and the knots' linearised `errors`.
+
+    A knot that is free to roam settles where it fits the most noise, so it costs more than one
+    degree of freedom. And a kink that may lie elsewhere makes the curve uncertain on both sides.
+    """
+    growth, share = _SIMULTANEOUS if simultaneous else _POINTWISE
+    errors, sigma = (jnp.where(jnp.isnan(a), 0, a) for a in (errors, sigma))
+    looseness = divide_or_zero(errors, longest_moves(breaks, n_points[:, 0]).sum(axis=1))
+    loosest = jnp.minimum(looseness.max(axis=1, keepdims=True) / _LOOSE, 1)
+    known = ~jnp.isnan(variance)
+    variance = jnp.where(known, variance, 0) * (1 + growth * loosest) ** 2
+    if space.degree == space.multiplicity:
+        knots, knot_vector = breaks[:, 1:-1], space.knot_vector(breaks)
+        at = jnp.concatenate([knots - errors, knots, knots + errors], axis=1)
+        at = jnp.clip(at, breaks[:, :1], breaks[:, -1:])
+        before, on, after = jnp.split(
+            evaluate(knot_vector, coefficients, space.degree, tails, at, 0), 3, 1
+        )
+        bends = divide_or_zero(before - 2 * on + after, sigma)[..., None]
+        distances = jnp.abs(jnp.where(known, x, 0)[:, None] - knots[..., None])
+        nearness = jnp.maximum(1 - divide_or_zero(distances, _SPILL * errors[..., None]), 0)
+        variance += share * ((bends * nearness) ** 2).sum(axis=1)
+    return jnp.where(known, variance, jnp.nan)

@@ -18,13 +18,15 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxsplines._backend.arithmetic import divide_or_zero, einsum
-from jaxsplines._data.arrays import PyTree
+from jaxsplines._data.arrays import PyTree, is_traced
 from jaxsplines._linalg.dense import solve_definite
 
 # A change in the gradient tells of curvature only if its cosine with the step exceeds this.
 _LEAST_ALIGNMENT = 0.1
 # Every parameter is damped as if its gradient were at least this share of the largest.
 _LEAST_DAMPING = 0.03
+# A direction is flat if its curvature would change the loss by less than this share in a full step.
+_FLAT = 1e-5
 
 
 class Iterate(NamedTuple):
@@ -75,7 +77,7 @@ def gauss_newton(radius: float = 0.5) -> optax.GradientTransformationExtraArgs:
         >>> [round(float(p), 4) for p in params]
         [1.4142, 0.7071]
     """
-    if not radius > 0:
+    if not is_traced(radius) and not radius > 0:
         raise ValueError(f"radius must be positive, got {radius}.")
 
     def init(params: PyTree) -> GaussNewtonState:
@@ -108,7 +110,7 @@ def gauss_newton(radius: float = 0.5) -> optax.GradientTransformationExtraArgs:
             curvature = 2 * einsum("ni,nj->ij", jacobian, jacobian)
         trial = Iterate(flat, jnp.asarray(value), ravel_pytree(updates)[0], curvature)
         state = _update_state(state, jax.tree.map(lambda a: a.astype(flat.dtype), trial), radius)
-        return unflatten(_propose(state) - flat), state
+        return unflatten(_propose(state, radius) - flat), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -140,11 +142,13 @@ def _update_state(
     return GaussNewtonState(best, correction, radius)
 
 
-def _propose(state: GaussNewtonState) -> Array:
+def _propose(state: GaussNewtonState, largest_radius: float) -> Array:
     """Take a step from the best iterate, damped so that it moves by about the radius at most."""
-    params, _, gradient, curvature = state.best
+    params, value, gradient, curvature = state.best
     magnitude = jnp.abs(gradient)
     damping = divide_or_zero(jnp.maximum(magnitude, _LEAST_DAMPING * magnitude.max()), state.radius)
+    # Where the loss is flat, the gradient is rounding error and must not move the parameters.
+    damping += _FLAT * jnp.abs(value) / largest_radius**2
     matrix = curvature + state.correction + jnp.diag(damping)
     least = 1e3 * jnp.finfo(matrix.dtype).eps * jnp.diag(matrix)
     return params - solve_definite(matrix, gradient, least)

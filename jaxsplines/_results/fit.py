@@ -21,7 +21,8 @@ from jaxsplines._data.samples import as_offset
 from jaxsplines._results import response, statistics
 from jaxsplines._results.base_fit import BaseFit
 from jaxsplines._results.estimate import CurveEstimate
-from jaxsplines._results.intervals import BandKind, band, checked_kind, tube_of
+from jaxsplines._results.intervals import BandKind, band, check_level, checked_kind, tube_of
+from jaxsplines._results.knot_errors import FreeKnots, knot_ends, profiled_errors
 from jaxsplines._results.summary import flag_lines, statistics_lines
 from jaxsplines._solve.sums import Sums
 from jaxsplines._splines.basis import Basis
@@ -119,9 +120,33 @@ class Fit(BaseFit):
 
     @property
     def knot_standard_errors(self) -> Array:
-        """The standard errors of `knots`, `(..., K)`; 0 unless the knots were estimated."""
-        variance = _knot_variance(self.estimate.without_data, self._posterior)
-        return statistics.standard_errors(self.sigma, variance)
+        """The standard errors of `knots`, `(..., K)`; 0 unless the knots were estimated.
+
+        They are those of nonlinear least squares, raised where two of them would not reach
+        across `knot_interval()`.
+        """
+        if self._knot_profile is None:
+            return self._knot_errors
+        return profiled_errors(self.estimate.without_data, self._knot_errors, self._knot_profile)
+
+    def knot_interval(self, level: float = 0.95) -> tuple[AnyArray, AnyArray]:
+        """The `(lower, upper)` ends of a confidence interval for each knot, shaped like `knots`.
+
+        It spans every position at which an F test would not reject the knot, once the other
+        knots and the coefficients have been refitted. A knot that was given has no width.
+
+        Example:
+            >>> import jaxsplines as js, numpy as np
+            >>> x = np.linspace(0, 10, 41)
+            >>> y = np.abs(x - 3.1) + 0.2 * np.cos(40 * x)
+            >>> lower, upper = js.fit_free_knots(x, y, js.BSplineBasis(1, 1)).knot_interval()
+            >>> bool(2.9 < lower[0] < 3.1 < upper[0] < 3.3)
+            True
+        """
+        check_level(level)
+        estimate, axis = self.estimate.without_data, self.estimate.basis.known_axis
+        lower, upper = knot_ends(estimate, self._knot_errors, self._knot_profile, level)
+        return without_shared_axes((axis.restore(lower), axis.restore(upper)), self.batch_shape)
 
     @property
     def history(self) -> PyTree:
@@ -147,7 +172,8 @@ class Fit(BaseFit):
         """The `(lower, upper)` ends of a band at x, from Student's t on `n - edf` degrees.
 
         For the binomial and Poisson families, a normal band around the spline is taken to
-        y's scale, so it never leaves y's range.
+        y's scale, so it never leaves y's range. Where free knots are loosely placed, the band is
+        wider than `standard_error` alone would make it.
 
         Args:
             x: `(m,)` or `(..., m)`.
@@ -159,9 +185,13 @@ class Fit(BaseFit):
         estimate = self.estimate.without_data
         kind = checked_kind(kind, ("confidence", "prediction", "simultaneous"), level, estimate)
         offsets, scalar = self._query(x)
-        variance = _variance(estimate, self._posterior, offsets, 0)
+        variance, whole = _variance(estimate, self._posterior, offsets, 0), kind == "simultaneous"
+        if isinstance(estimate, FreeKnots):
+            variance = estimate.band_variance(
+                variance, self._knot_errors, self.sigma, offsets, whole
+            )
         errors = statistics.standard_errors(self.sigma, variance, added=float(kind == "prediction"))
-        tube = tube_of(estimate, self._posterior) if kind == "simultaneous" else None
+        tube = tube_of(estimate, self._posterior) if whole else None
         offset = as_offset(x, offset)
         lower, upper = (
             response.expected(estimate.family, response.shifted(end, offset))
@@ -177,9 +207,7 @@ class Fit(BaseFit):
 
     def compact(self) -> "Fit":
         """The fit without its data. It keeps the curve, the scalar statistics and the bands."""
-        return Fit(
-            self.estimate.without_data, CompactStatistics(self._sums, self.loocv, self._posterior)
-        )
+        return Fit(self.estimate.without_data, self._kept)
 
     def __repr__(self) -> str:
         return f"Fit({self.estimate.basis!r}{self._outcome()})"
@@ -187,6 +215,10 @@ class Fit(BaseFit):
     def _query(self, x: ArrayInput) -> tuple[Array, bool]:
         points, dtype, scalar = as_query(x, self.batch_shape, self.estimate.coefficients)
         return self.estimate.basis.measure(points, dtype), scalar
+
+    @property
+    def _kept(self) -> CompactStatistics:
+        return CompactStatistics(self._sums, self.loocv, self._posterior)
 
     @property
     def _kept_loocv(self) -> Array | None:
@@ -201,6 +233,18 @@ class Fit(BaseFit):
     @remembered
     def _posterior(self) -> PyTree:
         return _posterior(self.estimate) if self.kept is None else self.kept.posterior
+
+    @remembered
+    def _knot_errors(self) -> Array:
+        variance = _knot_variance(self.estimate.without_data, self._posterior)
+        return statistics.standard_errors(self.sigma, variance)
+
+    @remembered
+    def _knot_profile(self) -> Array | None:
+        if self.kept is not None:
+            return None
+        estimate = self.estimate
+        return estimate.profile(self._knot_errors) if isinstance(estimate, FreeKnots) else None
 
     @remembered
     def _statistics(self) -> statistics.Statistics:

@@ -32,13 +32,17 @@ class Tube(NamedTuple):
     pieces: Array
 
 
+def check_level(level: float) -> None:
+    if not is_traced(level) and not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, such as 0.95; got {level}.")
+
+
 def checked_kind(
     kind: BandKind, kinds: tuple[BandKind, ...], level: float, estimate: Estimate
 ) -> BandKind:
     """Check the arguments of a band, and return its kind."""
     kind = one_of(kind, "kind", kinds)
-    if not is_traced(level) and not 0 < level < 1:
-        raise ValueError(f"level must lie between 0 and 1, such as 0.95; got {level}.")
+    check_level(level)
     if kind == "prediction" and not estimate.family.is_quadratic:
         raise ValueError(
             f"A prediction band needs Gaussian errors, but this fit is {estimate.family.name}. "
@@ -51,8 +55,14 @@ def band(
     estimate: Estimate, centre: Array, errors: Array, level: float, tube: Tube | None = None
 ) -> tuple[Array, Array]:
     """The ends of a band that covers at each of `(..., m)` points, or along a whole `tube`."""
-    arguments = level, estimate.n_points, estimate.edf, tube
-    return _around(centre, errors, _critical_value(*arguments, estimate.family.known_scale))
+    return _around(centre, errors, critical_value(estimate, level, tube))
+
+
+def critical_value(estimate: Estimate, level: float | Array, tube: Tube | None = None) -> Array:
+    """How many standard errors each series' band spans on either side."""
+    return _critical_value(
+        level, estimate.n_points, estimate.edf, tube, estimate.family.known_scale
+    )
 
 
 @functools.partial(jax.jit, static_argnums=4)
