@@ -87,4 +87,4 @@ class Block:
             bridge = bridge_penalty(self.space, self.breaks)
             bends = jax.vmap(banded.multiply, (None, 0))(bridge, self.directions)
             bending = einsum("ips,jps->sij", *jnp.broadcast_arrays(self.directions, bends))
-        return TermMatrices(stiffness, bending, self.idle, self.penalty)
+        return TermMatrices(stiffness, bending, self.idle, self.penalty, self.units)

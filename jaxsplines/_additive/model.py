@@ -15,13 +15,18 @@ from jaxsplines._additive.block import Block
 from jaxsplines._backend.arithmetic import divide_or_zero, einsum, safe_sqrt
 from jaxsplines._backend.fusion import materialise
 from jaxsplines._backend.series_map import TILE
+from jaxsplines._data.points import Screening
 from jaxsplines._linalg import dense
 from jaxsplines._solve.dense_design import DenseDesign
 from jaxsplines._solve.dense_equations import DenseEquations, DenseInverse
+from jaxsplines._solve.loss import Loss
 from jaxsplines._solve.model import Inputs, Model, Optimum
+from jaxsplines._solve.penalty import stack_rows
 from jaxsplines._solve.rank import firm_prior
 from jaxsplines._solve.reweighting import damped
 from jaxsplines._solve.roughness import Roughness
+from jaxsplines._solve.row_problem import RowFit, RowProblem
+from jaxsplines._solve.stiff import weight_range
 from jaxsplines._solve.sums import Sums, sums_of
 from jaxsplines._splines.basis import Basis
 
@@ -82,15 +87,25 @@ class AdditiveModel(Model):
 
     def results(self, optimum: Optimum) -> Results:
         loss, unknowns = optimum.loss, optimum.unknowns
-        assert isinstance(loss.design, _BlockDesign)
-        blocks = [block.to_bsplines() for block in loss.design.blocks]
-        to_bsplines = dense.block_diagonal(blocks, corner=1)
-        return Results(
-            dense.multiply(to_bsplines, unknowns.at[0].add(optimum.screening.level)).T,
-            einsum("ski,sbi->skb", self._covariance_root(optimum), to_bsplines),
-            _term_edf(optimum).T,
-            sums_of(self.family, loss.y, loss.weights, loss.link(unknowns)),
+        sums = sums_of(self.family, loss.y, loss.weights, loss.link(unknowns))
+        root = self._covariance_root(optimum)
+        return _results(loss, optimum.screening, unknowns, root, _term_edf(optimum), sums)
+
+    def row_results(self, problem: RowProblem, fit: RowFit) -> Results:
+        equations, (_, *penalties, bridge) = (
+            problem.equations,
+            problem.by_kind(fit.factors.leverages),
         )
+        assert isinstance(equations, DenseEquations)
+        # Every unknown has one degree of freedom, less the leverage of the rows that hold it back.
+        solved = equations.sum_by_term(((fit.factors.pivots > 0) - bridge).T)
+        penalised = stack_rows([leverages.sum(axis=1) for leverages in penalties])
+        edf = solved - equations.term_strengths(penalised)
+        edf = jnp.where(equations.term_strengths(problem.strength) == 0, jnp.round(edf), edf)
+        lightest = weight_range(problem.loss.weights)[0]
+        root = problem.spread(fit, _VAST * lax.rsqrt(lightest)[:, None, None])
+        unknowns, sums = problem.unknowns(fit), problem.sums(fit)
+        return _results(problem.loss, problem.screening, unknowns, root, edf, sums)
 
     def footprint(self, inputs: Inputs) -> int:
         bases, columns, counted = inputs.layout
@@ -125,14 +140,22 @@ class AdditiveModel(Model):
         return elimination.root + lax.stop_gradient(aliases)
 
 
+def _results(
+    loss: Loss, screening: Screening, unknowns: Array, root: Array, term_edf: Array, sums: Sums
+) -> Results:
+    """Take the unknowns, and the root of their covariance, to B-spline coefficients."""
+    assert isinstance(loss.design, _BlockDesign)
+    blocks = [block.to_bsplines() for block in loss.design.blocks]
+    to_bsplines = dense.block_diagonal(blocks, corner=1)
+    coefficients = dense.multiply(to_bsplines, unknowns.at[0].add(screening.level)).T
+    return Results(coefficients, einsum("ski,sbi->skb", root, to_bsplines), term_edf.T, sums)
+
+
 def _term_edf(optimum: Optimum) -> Array:
     """`(terms, series)`: each term's share of the trace of the hat matrix."""
     equations, (gram, inverse) = optimum.equations, optimum.curvature()
     assert isinstance(equations, DenseEquations) and isinstance(inverse, DenseInverse)
-
-    def by_term(vector: Array) -> Array:
-        return jnp.stack([part.sum(axis=0) for part in equations.by_term(vector)])
-
+    by_term = equations.sum_by_term
     edf = by_term((inverse.matrix * gram).sum(axis=2).T)
     # Separation takes weight from an unknown, but not its place in the rank.
     rank = jnp.where(optimum.deficient[None], jnp.round(edf), by_term(~inverse.held))

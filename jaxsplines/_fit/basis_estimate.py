@@ -1,5 +1,6 @@
 """Fit one spline in a given basis, with any family, any penalty and any constraint."""
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -45,12 +46,18 @@ class BasisEstimate(CurveEstimate):
         return FittedSpline.map(FittedSpline.sums, *self._problem)
 
     def posterior(self) -> PyTree:
-        return FittedSpline.map(FittedSpline.posterior, *self._problem)
+        model, *arrays = self._problem
+        free = dataclasses.replace(model, constraint=None)
+        return FittedSpline.map(FittedSpline.posterior, free, *arrays)
 
     def leverage(self, posterior: BandPosterior) -> Array:
         if self.binding is None:
-            return super().leverage(posterior)
-        return FittedSpline.map(FittedSpline.leverage, *self._problem, self.binding)
+            leverage = super().leverage(posterior)
+        else:
+            leverage = FittedSpline.map(FittedSpline.leverage, *self._problem, self.binding)
+        if self.require_data("leverages").weights is None:
+            return leverage
+        return FittedSpline.map(FittedSpline.with_stiff_leverages, *self._problem, leverage)
 
     def variance(self, posterior: BandPosterior, x: Array, derivative: int) -> Array:
         basis, rank = self.basis, max(x.ndim - 1, self.status.ndim)

@@ -10,7 +10,8 @@ References:
     linear complementarity problems, for exchanging many inequalities at once.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,8 @@ from jax import Array, lax
 from jaxsplines._backend.arithmetic import divide_or_zero, largest_row, pad_axis
 from jaxsplines._data.arrays import PyTree
 from jaxsplines._linalg import banded
+
+T = TypeVar("T")
 
 _LEAST_RELATIVE_PIVOT = 2.0**-52
 # Relative to the largest coordinate: a pull that is rounding, and a move that is no progress.
@@ -110,19 +113,33 @@ class _Search(NamedTuple):
 def optimal_face(problem: BandedQuadratic, load: Array, applies: Array) -> tuple[Face, Array]:
     """The face that holds the minimum over the cone, with no gradient; and whether it was found.
 
-    The first steps exchange every inequality that is wrong, which nearly always ends the
-    search but may cycle. The later ones descend within the cone, which cannot.
-
     Args:
         applies: `(size, series)`: which of the inequalities the cone has.
     """
     problem, load = lax.stop_gradient((problem, load))
-    zeros = jnp.zeros(jnp.broadcast_shapes(load.shape, problem.band[:, 0].shape))
+
+    def minimise(bound: Array) -> tuple[Face, Array, Array]:
+        face, [(minimum, room)] = _factorise(problem, bound, [load])
+        return face, minimum, room
+
+    shape = jnp.broadcast_shapes(load.shape, problem.band[:, 0].shape)
+    return search_faces(minimise, jnp.broadcast_to(applies, shape))
+
+
+def search_faces(
+    minimise: Callable[[Array], tuple[T, Array, Array]], applies: Array
+) -> tuple[T, Array]:
+    """`optimal_face` for any solver that maps a mask to its face, its minimum and the room there.
+
+    The first steps exchange every inequality that is wrong, which nearly always ends the
+    search but may cycle. The later ones descend within the cone, which cannot.
+    """
+    zeros = jnp.zeros(applies.shape)
     limit = _EXCHANGES + _MOST_STEPS_PER_UNKNOWN * len(zeros)
 
-    def step(carry: tuple[_Search, Face | None]) -> tuple[_Search, Face]:
+    def step(carry: tuple[_Search, T | None]) -> tuple[_Search, T]:
         search = carry[0]._replace(steps=carry[0].steps + 1)
-        face, [found] = _factorise(problem, search.bound, [load])
+        face, *found = minimise(search.bound)
         exchanging = search.steps <= _EXCHANGES
         return lax.cond(exchanging, _exchange, _descend, search, applies, *found), face
 

@@ -120,6 +120,10 @@ class BandedEquations(Equations):
             return jnp.zeros_like(state[0])
         return strength * self.penalty.multiply(state[-1])
 
+    def penalty_roots(self) -> list[Array]:
+        identity = jnp.eye(len(self.idle))[..., None] * ~self.idle[None]
+        return [] if self.penalty is None else [self.penalty.root_of(identity)]
+
     def strength_range(self, gram: Array, known_scale: bool) -> StrengthRange:
         penalties = [] if self.penalty is None else [self.penalty]
         return StrengthRange.stack([p.strength_range(gram[:, 0], known_scale) for p in penalties])

@@ -70,7 +70,7 @@ class ConeInverse(NamedTuple):
 class ConeEquations(BandedEquations):
     """`BandedEquations` whose solution must lie in a cone."""
 
-    constrained = True
+    constrained = holds_unknowns = True
 
     def __init__(self, space: Space, breaks: Array, penalty: Penalty | None, cone: Cone) -> None:
         super().__init__(space, breaks, penalty)

@@ -7,13 +7,15 @@ banded elimination can hold as an equality.
 
 from typing import Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsplines._backend.arithmetic import divide_or_zero, pad_axis
+from jaxsplines._backend.arithmetic import divide_or_zero, largest_row, pad_axis
 from jaxsplines._bspline.space import Space
 from jaxsplines._data.arrays import one_of
 from jaxsplines._data.status import Status, flag
+from jaxsplines._linalg import banded
 
 Constraint = Literal["increasing", "decreasing", "convex", "concave", "nonnegative"]
 
@@ -53,6 +55,17 @@ class Cone(NamedTuple):
         if self.shear is None:
             return coordinates
         return coordinates + pad_axis(self.shear * coordinates, 1, -1)
+
+    def edges(self) -> Array:
+        """`(size, size, series)`: unknowns at most 1 in size, each slack in one inequality."""
+        mix = jnp.where(self.applies[:, None], self.mix, 0)
+        identity = banded.Factor(jnp.ones_like(mix[:, 0]), jnp.zeros_like(mix), mix[0, 0])
+
+        def edge(slack: Array) -> Array:
+            unknowns = self.unknowns(banded.solve(identity, self.side * slack, -mix))
+            return unknowns / largest_row(jnp.abs(unknowns))[None]
+
+        return jax.vmap(edge)(jnp.eye(len(mix))[..., None])
 
     def load(self, load: Array) -> Array:
         """A right-hand side for the unknowns, as one for the coordinates."""

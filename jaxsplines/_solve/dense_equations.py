@@ -29,6 +29,8 @@ class TermMatrices(NamedTuple):
     idle: Array
     """`(k, series)`."""
     penalty: Penalty | None
+    units: Array
+    """`(k, size, series)`: the part of each unknown on which the penalty acts."""
 
 
 class DenseInverse(NamedTuple):
@@ -77,9 +79,10 @@ class DenseEquations(Equations):
 
     # An explicit inverse leaves a residual that one more solve removes.
     parts, solves, moves_with_knots = 1, 2, False
+    holds_unknowns = True
 
     def __init__(self, terms: Sequence[TermMatrices]) -> None:
-        self.terms = len(terms)
+        self.terms, self.units = len(terms), [term.units for term in terms]
         self.stiffness = dense.block_diagonal([term.stiffness for term in terms], corner=0)
         self.bending = dense.block_diagonal([term.bending for term in terms], corner=0)
         series = max(term.idle.shape[1] for term in terms)
@@ -95,6 +98,10 @@ class DenseEquations(Equations):
     def by_term(self, vector: Array) -> list[Array]:
         """Split a vector, leaving out the intercept."""
         return jnp.split(vector, np.cumsum(self.sizes)[:-1])[1:]
+
+    def sum_by_term(self, vector: Array) -> Array:
+        """`(terms, series)`."""
+        return jnp.stack([part.sum(axis=0) for part in self.by_term(vector)])
 
     def term_strengths(self, strength: Array) -> Array:
         """`(terms, series)` strengths, with zeros for the terms that have no penalty."""
@@ -120,6 +127,13 @@ class DenseEquations(Equations):
     def pull(self, strength: Array, state: Array) -> Array:
         strength = self._per_unknown(self.term_strengths(strength))
         return strength * dense.multiply(self.stiffness, state[-1])
+
+    def penalty_roots(self) -> list[Array]:
+        starts = np.cumsum(self.sizes)
+        return [
+            pad_axis(penalty.root_of(self.units[j]), starts[j], starts[-1] - starts[j + 1])
+            for j, penalty in self.penalties.items()
+        ]
 
     def strength_range(self, gram: Array, known_scale: bool) -> StrengthRange:
         penalised = dense.diagonal(self.stiffness) > 0

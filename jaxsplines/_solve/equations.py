@@ -91,6 +91,8 @@ class Equations(abc.ABC):
     solves: int
     """How many solves leave only the rounding of the Gram matrix."""
     constrained: bool = False
+    holds_unknowns: bool = False
+    """Whether its inverses have a mask of `held` unknowns."""
     moves_with_knots: bool
     """Whether the meaning of a state changes with the knots."""
 
@@ -117,6 +119,10 @@ class Equations(abc.ABC):
     @abc.abstractmethod
     def pull(self, strength: Array, state: Array) -> Array:
         """`lam S c`."""
+
+    @abc.abstractmethod
+    def penalty_roots(self) -> list[Array]:
+        """For each penalty, the `(size, squares, series)` R for which S is `R R'`."""
 
     @abc.abstractmethod
     def strength_range(self, gram: Array, known_scale: bool) -> StrengthRange:

@@ -11,8 +11,9 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from jaxsplines._backend.arithmetic import einsum
 from jaxsplines._backend.tangents import change_in, changing
 from jaxsplines._data.arrays import PyTree
 from jaxsplines._data.points import Screening
@@ -24,7 +25,9 @@ from jaxsplines._solve.loss import Quadratic
 from jaxsplines._solve.model import Inputs
 from jaxsplines._solve.problem import strength_of
 from jaxsplines._solve.rank import firm_prior
+from jaxsplines._solve.row_problem import RowProblem
 from jaxsplines._solve.spline_model import SplineModel
+from jaxsplines._solve.stiff import Stiff
 from jaxsplines._solve.sums import Sums, sums_of
 from jaxsplines._solve.variance import root_of
 
@@ -32,6 +35,8 @@ Result = TypeVar("Result")
 
 # The root of a precision that leaves an unknown no variance, and that float32 can hold.
 _RIGID = 1e36
+# The most that a point's weight may be, times the variance of the unknowns near it or of any.
+_MOST_NEARBY, _MOST_ANYWHERE = 1e9, 1e12
 
 
 class BandPosterior(NamedTuple):
@@ -69,12 +74,23 @@ class FittedSpline:
 
         return model.map(kernel, inputs, *arrays)
 
+    @functools.cached_property
+    def stiff(self) -> Stiff:
+        equations = self.model.equations(self.inputs)
+        return Stiff(self.model, self.inputs, equations, lambda: self.loss.gram(self.unknowns))
+
     def sums(self) -> Sums:
+        return self.stiff.repaired(self.sums_of_coefficients(), _row_sums)
+
+    def sums_of_coefficients(self) -> Sums:
+        """The `sums`, but for stiff series, whose heavy points magnify the rounding of those."""
         loss = self.loss
         return sums_of(loss.family, loss.y, loss.weights, loss.link(self.unknowns))
 
     def posterior(self) -> BandPosterior:
-        equations, gram = self.model.equations(self.inputs), self.loss.gram(self.unknowns)
+        weights = self.stiff.repaired(self.loss.weights, _weights_for_band)
+        equations = self.model.equations(self.inputs)
+        gram = self.loss._replace(weights=weights).gram(self.unknowns)
         inverse = equations.invert(gram, self._prior(gram))
         root = root_of(inverse.factor)
         if inverse.null is None:
@@ -95,10 +111,30 @@ class FittedSpline:
         inverse = equations.constrained_inverse(Quadratic(jnp.zeros(1), score, gram), prior)
         return leverages(design, inverse.trace, weights)
 
+    def with_stiff_leverages(self, leverages: Array) -> Array:
+        """Repair leverages from a band, which cannot hold the variance at a heavy point."""
+        return self.stiff.repaired(leverages, lambda problem: problem.leverages(problem.solve()))
+
     def _prior(self, gram: Array) -> Prior:
         equations = self.model.equations(self.inputs)
         deficient = has(self.screening.status, Status.RANK_DEFICIENT)
         return firm_prior(equations, gram, strength_of(self.inputs.lam, equations, gram), deficient)
+
+
+def _row_sums(problem: RowProblem) -> Sums:
+    return problem.sums(problem.solve())
+
+
+def _weights_for_band(problem: RowProblem) -> Array:
+    """The weights, lowered where they leave a point less variance than a band can resolve."""
+    fit = problem.solve()
+    variances = (problem.spread(fit, undetermined=0.0) ** 2).sum(axis=1)
+    nearby = einsum("sj,sjn->sn", variances, problem.design**2)
+    # A penalty's null space is eliminated through every point.
+    anywhere = jnp.where((problem.strength > 0).any(axis=0), variances.max(axis=1), 0)
+    working = problem.by_kind(fit.factors.weights)[0]
+    excess = working * jnp.maximum(nearby / _MOST_NEARBY, anywhere[:, None] / _MOST_ANYWHERE)
+    return problem.loss.weights / lax.stop_gradient(jnp.maximum(excess, 1))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -118,17 +154,18 @@ def _sums_jvp(model: SplineModel, primals: PyTree, tangents: PyTree) -> tuple[Su
         inputs: Inputs, coefficients: Array, status: Array, unit: Array, changes: Inputs
     ) -> Sums:
         def sums_at(inputs: Inputs) -> Sums:
-            return FittedSpline(model, inputs, coefficients, status).sums()
+            return FittedSpline(model, inputs, coefficients, status).sums_of_coefficients()
 
-        moves = changes.layout.breaks
+        fitted, moves = FittedSpline(model, inputs, coefficients, status), changes.layout.breaks
         if moves is None or not knot_slopes.moments_suffice(model.space):
-            return change_in(sums_at, inputs, changes)
-        fitted = FittedSpline(model, inputs, coefficients, status)
-        design, loss = model.span_design(inputs, fitted.screening), fitted.loss
-        moments = design.moments(loss.weights, loss.weights * loss.y)
-        change = change_in(sums_at, inputs, changes._replace(layout=None))
-        by_knots = knot_slopes.rss_change(design, *moments, fitted.unknowns, moves)
-        squares = change.residual_squares + by_knots / unit**2
-        return change._replace(residual_squares=squares, deviance=squares, pearson=squares)
+            change = change_in(sums_at, inputs, changes)
+        else:
+            design, loss = model.span_design(inputs, fitted.screening), fitted.loss
+            moments = design.moments(loss.weights, loss.weights * loss.y)
+            change = change_in(sums_at, inputs, changes._replace(layout=None))
+            by_knots = knot_slopes.rss_change(design, *moments, fitted.unknowns, moves)
+            squares = change.residual_squares + by_knots / unit**2
+            change = change._replace(residual_squares=squares, deviance=squares, pearson=squares)
+        return fitted.stiff.repaired_change(change, _row_sums, changes)
 
     return sums, model.map(kernel, *primals, sums.unit, changing(tangents[0]))

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,9 @@ from jaxsplines._solve.equations import Equations, Inverse, Prior
 from jaxsplines._solve.families import Family
 from jaxsplines._solve.lam import Lam
 from jaxsplines._solve.loss import Loss, Quadratic
+
+if TYPE_CHECKING:
+    from jaxsplines._solve.row_problem import RowFit, RowProblem
 
 Result = TypeVar("Result")
 
@@ -85,6 +88,10 @@ class Model(abc.ABC):
     @abc.abstractmethod
     def results(self, optimum: Optimum) -> PyTree:
         """What a fit keeps, as floating arrays with the series first."""
+
+    @abc.abstractmethod
+    def row_results(self, problem: "RowProblem", fit: "RowFit") -> PyTree:
+        """The `results` of a stiff series."""
 
     @abc.abstractmethod
     def footprint(self, inputs: Inputs) -> int:

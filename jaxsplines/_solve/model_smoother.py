@@ -5,7 +5,8 @@ reweight to the optimum, and use Laplace's approximation there.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,15 +21,26 @@ from jaxsplines._solve.loss import Quadratic
 from jaxsplines._solve.model import Inputs, Model
 from jaxsplines._solve.problem import Problem
 from jaxsplines._solve.rank import factor_with_bridge
-from jaxsplines._solve.reweighting import TOLERANCE, Reweighting, TrialFit, damped
+from jaxsplines._solve.reweighting import DERIVATIVE_STEPS, TOLERANCE, Reweighting, TrialFit, damped
+from jaxsplines._solve.row_problem import RowProblem
+from jaxsplines._solve.stiff import weight_range
+
+Result = TypeVar("Result")
 
 # Rank is judged at most this far above the faintest strength, lest the data round away.
 _LOG_RANK_RANGE = 27.0
 # A search first fits this many strengths roughly, each from the last, and starts between them.
 _ANCHORS = 8
 _ANCHOR_TOLERANCE, _SEARCH_TOLERANCE = 0.1, 1e-8
-# At the optimum these steps have no length, but each makes another order of derivatives exact.
-_DERIVATIVE_STEPS = 3
+# A stiff series' search reaches at most this far below that of its heaviest points.
+_LOG_WEIGHT_RANGE = 70.0
+
+
+def _row_evidence(problem: RowProblem) -> tuple[Evidence, Array, Array]:
+    """The evidence, the penalty and the edf of stiff series."""
+    fit = problem.solve()
+    deviance, penalty = problem.deviance_and_penalty(fit)
+    return Evidence(deviance + penalty, problem.log_determinant(fit)), penalty, problem.edf(fit)
 
 
 class ModelSmoother(Smoother):
@@ -41,9 +53,14 @@ class ModelSmoother(Smoother):
         self.known_scale = model.family.known_scale
         self.has_several_terms = self.equations.terms > 1
         self.n_points = self.capacity = problem.screening.n_points.astype(float)
-        self.least_misfit = LEAST_RELATIVE_MISFIT * lax.stop_gradient(self.first.deviance)
+        self.stiff = problem.stiff
+        lightest, heaviest = weight_range(self.loss.weights)
+        light = self.stiff.choose(jnp.minimum(lightest / heaviest, 1), jnp.ones(1))
+        self.least_misfit = LEAST_RELATIVE_MISFIT * light * lax.stop_gradient(self.first.deviance)
         self.range = self.equations.strength_range(self.first.gram, self.known_scale)
-        self.lower, self.upper = self.range.lower[self.chosen], self.range.upper[self.chosen]
+        self.upper = self.range.upper[self.chosen]
+        self.lower = self.range.lower[self.chosen]
+        self.lower += jnp.maximum(jnp.log(light), -_LOG_WEIGHT_RANGE)[None]
         self.log_unit = self.equations.log_unit[self.chosen]
         self.given = problem.strength + jnp.zeros_like(self.range.lower)
 
@@ -56,7 +73,8 @@ class ModelSmoother(Smoother):
         held = (
             0 if self.prior.held is None else (self.prior.held & ~self.equations.idle).sum(axis=0)
         )
-        self.nullity = (~self.equations.idle).sum(axis=0) - held - penalised
+        unpenalised = (~self.equations.idle).sum(axis=0) - penalised
+        self.nullity = self.stiff.choose(unpenalised, unpenalised - held)
 
         quadratic = model.family.is_quadratic
         self.reweighting = None if quadratic else Reweighting(self.loss, self.equations)
@@ -67,7 +85,8 @@ class ModelSmoother(Smoother):
             return self.evidence_and_slopes(strength)[0]
         inverse = self.equations.invert(self.first.gram, self._prior(strength))
         misfit = self.first.deviance - inverse.explained(self.first.score)
-        return Evidence(misfit, inverse.log_determinant)
+        evidence = Evidence(misfit, inverse.log_determinant)
+        return self._repaired(evidence, lambda problem: _row_evidence(problem)[0], strength)
 
     def evidence_and_slopes(self, strength: Array) -> tuple[Evidence, Evidence]:
         """The slopes are those at fixed working weights, which is what defines the edf."""
@@ -79,14 +98,20 @@ class ModelSmoother(Smoother):
         else:
             near, penalty, inverse = self._at_optimum(self.reweighting, prior)  # type: ignore[assignment]
             misfit, gram = near.deviance + penalty, near.gram
-        slopes = Evidence(penalty, self.nullity - inverse.edf(gram))
-        return Evidence(misfit, inverse.log_determinant), slopes
+        parts = Evidence(misfit, inverse.log_determinant), penalty, inverse.edf(gram)
+        evidence, penalty, edf = self._repaired(parts, _row_evidence, strength)
+        return evidence, Evidence(penalty, self.nullity - edf)
 
     def leave_one_out(self, strength: Array) -> Array:
         state, inverse = self._first_solution(self._prior(strength))
         design, y, weights = self.loss.design, self.loss.y, self.loss.weights
         factors, _ = leave_one_out_factors(leverages(design, inverse.trace, weights))
-        return (weights * (factors * (y - design.values(state[0]))) ** 2).sum(axis=1)
+        errors = self._repaired(
+            factors * (y - design.values(state[0])),
+            lambda problem: problem.left_out_residuals(problem.solve()),
+            strength,
+        )
+        return (weights * errors**2).sum(axis=1)
 
     def for_search(self) -> "ModelSmoother":
         reweighting = self.reweighting
@@ -106,7 +131,8 @@ class ModelSmoother(Smoother):
 
         start = (self._first_solution(self._prior(jnp.exp(self.upper)))[0], self.failed)
         quick = copy.copy(self)
-        (_, quick.failed), quick.anchors = lax.scan(soften, start, jnp.arange(_ANCHORS))
+        (_, failed), quick.anchors = lax.scan(soften, start, jnp.arange(_ANCHORS))
+        quick.failed = self.stiff.choose(self.failed, failed)
         return quick
 
     def approximation(self, strength: Array) -> tuple[Smoother, Array]:
@@ -121,7 +147,12 @@ class ModelSmoother(Smoother):
         working.reweighting = None
         deviance += (state[0] * (load + score)).sum(axis=0)
         working.first = Quadratic(deviance, load, damped(self.equations, gram))
-        return working, self.reweighting.diagnose(last) != 0
+        return working, self.stiff.choose(self.failed, self.reweighting.diagnose(last) != 0)
+
+    def _repaired(
+        self, results: Result, redo: Callable[[RowProblem], Result], strength: Array
+    ) -> Result:
+        return self.stiff.repaired(results, redo, self._strengths(strength))
 
     def _strengths(self, chosen: Array) -> Array:
         return self.range.capped(self.given.at[self.chosen].set(chosen))
@@ -152,7 +183,7 @@ class ModelSmoother(Smoother):
             prior.strength,
             state,
             lambda _, unknowns: self.loss.score(unknowns),
-            _DERIVATIVE_STEPS,
+            DERIVATIVE_STEPS,
         )
         strength = jnp.where(settled[None], prior.strength, lax.stop_gradient(prior.strength))
         state = jnp.where(settled[None, None], refined, state)

@@ -92,20 +92,28 @@ class Penalty(NamedTuple):
 
     def multiply(self, unknowns: Array) -> Array:
         """`rows' rows @ unknowns`, which for a smooth curve cancels far less than the band."""
-        values = add_rows(self.rows.swapaxes(0, 1) * unknowns[self.columns.T][:, None])
-        blocks = add_rows(self.rows * values[:, None])
+        blocks = add_rows(self.rows * self._values(unknowns)[:, None])
         return banded.add_up_vector(blocks, self.columns, len(unknowns))
+
+    def root_of(self, directions: Array) -> Array:
+        """`(k, squares, series)`: what is squared, for each of `(k, size, series)` directions."""
+        values = jax.vmap(self._values)(directions)
+        if self.centred:
+            constant = self._values(self.null[0])[None]
+            overlap, length = (
+                (a * constant).sum(axis=(1, 2), keepdims=True) for a in (values, constant)
+            )
+            values -= divide_or_zero(overlap, length) * constant
+        return values.reshape(len(values), -1, values.shape[-1])
 
     def matrix_of(self, directions: Array) -> Array:
         """The `(series, k, k)` penalty on the multiples of `(k, size, series)` directions."""
-        pulls = jax.vmap(self.multiply)(directions)
-        matrix = einsum("ips,jps->sij", directions, pulls)
-        if not self.centred:
-            return matrix
-        constant = self.null[0]
-        shares = (pulls * constant[None]).sum(axis=1).T
-        total = (constant * self.multiply(constant)).sum(axis=0)
-        return matrix - divide_or_zero(shares[:, None] * shares[..., None], total[:, None, None])
+        root = self.root_of(directions)
+        return einsum("irs,jrs->sij", root, root)
+
+    def _values(self, unknowns: Array) -> Array:
+        """`rows @ unknowns`, as `(rows, blocks, series)`."""
+        return add_rows(self.rows.swapaxes(0, 1) * unknowns[self.columns.T][:, None])
 
     def unsplit(self, where: Array, idle: Array) -> "Penalty":
         """The penalty with no null space split off in some series: those whose lam is zero.

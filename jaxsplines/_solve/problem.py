@@ -7,8 +7,10 @@ Every fit minimises `deviance(y, B c) + sum(lam * c'S c)`, perhaps inside a cone
 3. Their solution is the answer for least squares. Other families reweight (`reweighting.py`).
 4. Normal equations square the design's condition. The few series for which that could show are
    refined against their residuals, which takes more passes over their points alone.
+5. Series whose weights differ too much for normal equations are solved again (`stiff.py`).
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -27,6 +29,8 @@ from jaxsplines._solve.lam import Lam
 from jaxsplines._solve.model import Inputs, Model, Optimum
 from jaxsplines._solve.rank import Factorisation, factor_with_bridge, rank_of
 from jaxsplines._solve.reweighting import Reweighting
+from jaxsplines._solve.row_problem import RowProblem
+from jaxsplines._solve.stiff import Stiff
 
 # Each gains at least two digits, even at the condition where a series counts as singular.
 _REFINEMENTS = 4
@@ -67,6 +71,16 @@ def edf_of(prior: Prior, inverse: Inverse, gram: Array, rank: Array) -> Array:
     return jnp.where((prior.strength == 0).all(axis=0), rank, inverse.edf(gram))
 
 
+def solve_rows(dtype: DTypeLike, problem: RowProblem) -> Solution:
+    """What `Problem.solve` gives, for stiff series."""
+    fit = problem.solve()
+    unknowns, deficient = problem.unknowns(fit), problem.deficient(fit)
+    status = fit.status | flag(deficient, Status.RANK_DEFICIENT)
+    held = fit.factors.held if problem.equations.holds_unknowns else None
+    results, edf = problem.model.row_results(problem, fit), problem.edf(fit)
+    return Solution(results, edf, unknowns.T, problem.screening, status, deficient, held)
+
+
 class Problem:
     """A model on one tile of its inputs, after the first pass over the points."""
 
@@ -77,6 +91,7 @@ class Problem:
         self.loss, self.equations = model.loss(inputs, self.screening), model.equations(inputs)
         self.first = model.first_quadratic(inputs, self.screening, self.loss)
         self.strength = strength_of(inputs.lam, self.equations, self.first.gram)
+        self.stiff = Stiff(model, inputs, self.equations, lambda: self.first.gram)
 
     def solve(self, dtype: DTypeLike) -> Solution:
         """Fit each series, as accurately as results that are stored in `dtype` call for."""
@@ -108,7 +123,7 @@ class Problem:
 
         unknowns = jnp.where(self.failed[None], 0, state[0])
         parts = self.inputs, self.screening, self.loss, equations, prior, unknowns, deficient
-        return Solution(
+        solution = Solution(
             self.model.results(Optimum(*parts, lambda: (gram, inverse))),
             edf_of(prior, inverse, gram, rank),
             unknowns.T,
@@ -117,6 +132,7 @@ class Problem:
             factored.bridged,
             None if inverse.held is None else inverse.held.T,
         )
+        return self.stiff.repaired(solution, functools.partial(solve_rows, dtype))
 
     def _refine(
         self,

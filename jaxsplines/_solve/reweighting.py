@@ -18,6 +18,8 @@ from jaxsplines._solve.loss import Loss, Quadratic
 
 # Decrements are in units of deviance, at the mean weight.
 TOLERANCE = 1e-10
+# At the optimum these steps have no length, but each makes another order of derivatives exact.
+DERIVATIVE_STEPS = 3
 _STALLED = 1e-3
 # Once the deviance has stalled, only a diverging curve still moves this much in a step.
 _DRIFT = 3e-3

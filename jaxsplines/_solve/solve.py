@@ -18,9 +18,11 @@ from jaxsplines._data.status import Status, has
 from jaxsplines._solve.equations import Equations, Inverse, Prior
 from jaxsplines._solve.loss import Quadratic
 from jaxsplines._solve.model import Inputs, Model, Optimum
-from jaxsplines._solve.problem import Problem, Solution, edf_of, strength_of
+from jaxsplines._solve.problem import Problem, Solution, edf_of, solve_rows, strength_of
 from jaxsplines._solve.rank import bridge_weights
+from jaxsplines._solve.row_problem import RowProblem
 from jaxsplines._solve.shared_grid import SolutionOperator
+from jaxsplines._solve.stiff import Stiff
 
 # The changes in a solution's `results`, `edf` and `unknowns`.
 Tangents = tuple[PyTree, Array, Array]
@@ -108,7 +110,13 @@ class _Linearisation:
             return model.results(Optimum(*parts, curvature)), edf
 
         arguments, changes = (self.inputs, solution.unknowns), (self.changes, change.T)
-        return *change_in(outputs, arguments, changes), change.T
+        tangents = *change_in(outputs, arguments, changes), change.T
+        stiff = Stiff(model, self.inputs, model.equations(self.inputs), lambda: quadratic.gram)
+
+        def of_rows(problem: RowProblem) -> Tangents:
+            return solve_rows(jnp.float64, problem)[:3]
+
+        return stiff.repaired_change(tangents, of_rows, self.changes)
 
     def _unknowns_change(self, quadratic: Quadratic, push: Array) -> Array:
         """The change in the unknowns, given the change `push` in the score alone."""

@@ -29,6 +29,7 @@ from jaxsplines._solve.families import Family
 from jaxsplines._solve.loss import Loss, Quadratic
 from jaxsplines._solve.model import Inputs, Model, Optimum
 from jaxsplines._solve.roughness import Roughness
+from jaxsplines._solve.row_problem import RowFit, RowProblem
 
 
 def has_free_level(
@@ -87,10 +88,14 @@ class SplineModel(Model):
         return ConeEquations(space, breaks, penalty, cone_of(self.constraint, space, breaks))
 
     def results(self, optimum: Optimum) -> Array:
-        coefficients = self.space.bspline_coefficients(
-            optimum.unknowns, optimum.inputs.layout.breaks
-        )
-        return (coefficients + optimum.screening.level[None]).T
+        return self._coefficients(optimum.inputs, optimum.screening, optimum.unknowns)
+
+    def row_results(self, problem: RowProblem, fit: RowFit) -> Array:
+        return self._coefficients(problem.inputs, problem.screening, problem.unknowns(fit))
+
+    def _coefficients(self, inputs: Inputs, screening: Screening, unknowns: Array) -> Array:
+        coefficients = self.space.bspline_coefficients(unknowns, inputs.layout.breaks)
+        return (coefficients + screening.level[None]).T
 
     def footprint(self, inputs: Inputs) -> int:
         x = inputs.points.x

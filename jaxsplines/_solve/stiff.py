@@ -1,0 +1,125 @@
+"""Find the *stiff* series, whose heavy points round their light ones out of the normal equations.
+
+Whatever the solver computes for a tile, it computes again for these from a `RowProblem`. Fits
+without weights never compile that, and tiles without such a series never run it.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsplines._backend.arithmetic import greater, lesser, reduce_together, where_rows
+from jaxsplines._backend.series_map import map_series
+from jaxsplines._backend.tangents import change_in
+from jaxsplines._data.arrays import PyTree, with_rank
+from jaxsplines._solve.equations import Equations, Prior
+from jaxsplines._solve.model import Inputs, Model
+from jaxsplines._solve.row_problem import RowProblem
+
+Result = TypeVar("Result")
+
+# A point is light if it has less than this share of its series' largest weight.
+_LIGHT = 1e-5
+# Up to this condition the normal equations are good for every purpose, light points or not.
+_HARMLESS_CONDITION = 1e8
+# The most arithmetic, and memory in a gradient, that one solve of a `RowProblem` may take.
+_MOST_WORK = 2**25
+
+
+def weight_range(weights: Array) -> list[Array]:
+    """The least and the greatest positive weight of each series, with no gradient."""
+    weights = lax.stop_gradient(weights)
+    return reduce_together(
+        (jnp.where(weights > 0, weights, jnp.inf), lesser, jnp.inf),
+        (jnp.where(weights > 0, weights, 0), greater, 0),
+    )
+
+
+def _elements(inputs: Inputs, size: int) -> int:
+    """About how many numbers the rows of one series hold."""
+    return (inputs.points.y.shape[1] + 4 * size) * size
+
+
+class Stiff:
+    """The stiff series of a tile. `mask` is `(series,)`, or None if there can be none.
+
+    Args:
+        gram: Gives the tile's Gram matrix, if some series has light points.
+    """
+
+    def __init__(
+        self, model: Model, inputs: Inputs, equations: Equations, gram: Callable[[], Array]
+    ) -> None:
+        self.model, self.inputs, self.size = model, inputs, len(equations.idle)
+        self.mask: Array | None = None
+        weights = inputs.points.weights
+        if weights.shape[1] == 1 or _elements(inputs, self.size) * self.size > _MOST_WORK:
+            return
+
+        def judge() -> Array:
+            present = inputs.points.present
+            lightest, heaviest = weight_range(jnp.where(present, weights, 0))
+            heavy = (present & (weights >= _LIGHT * heaviest[:, None])).sum(axis=1)
+            matrix = lax.stop_gradient(gram())
+            unpenalised = equations.invert(matrix, Prior(jnp.zeros_like(equations.log_unit)))
+            sound = unpenalised.conditions(matrix)[0] < _HARMLESS_CONDITION
+            # Heavy points that the curve passes through leave a misfit that is all rounding.
+            stiff = (lightest < _LIGHT * heaviest) & ~(sound & (heavy > self.size))
+            return jnp.broadcast_to(stiff & ~model.screen(inputs).failed, inputs.series)
+
+        lightest, heaviest = weight_range(weights)
+        any_light = (lightest < _LIGHT * heaviest).any()
+        self.mask = lax.cond(any_light, judge, lambda: jnp.zeros(inputs.series, bool))
+
+    def choose(self, of_stiff: Array, of_others: Array) -> Array:
+        """Take each series' part from one of two arrays that have the series last."""
+        if self.mask is None:
+            return of_others
+        return jnp.where(with_rank(self.mask, of_others.ndim - 1), of_stiff, of_others)
+
+    def repaired(
+        self, results: Result, redo: Callable[[RowProblem], Result], strength: Array | None = None
+    ) -> Result:
+        """Replace the results of the stiff series. Their leaves lead with the series.
+
+        Args:
+            strength: `(penalties, series)`, in place of the inputs' lams.
+        """
+        model = self.model
+
+        def anew(inputs: Inputs, strength: Array | None) -> Result:
+            return redo(RowProblem(model, inputs, None if strength is None else strength.T))
+
+        return self._replaced(results, anew, None if strength is None else strength.T)
+
+    def repaired_change(
+        self, tangents: Result, redo: Callable[[RowProblem], Result], changes: Inputs
+    ) -> Result:
+        """`repaired`, for the change in the results that some `changes` in the inputs make."""
+        model = self.model
+
+        def anew(inputs: Inputs, changes: Inputs) -> Result:
+            return change_in(lambda inputs: redo(RowProblem(model, inputs)), inputs, changes)
+
+        return self._replaced(tangents, anew, changes)
+
+    def _replaced(self, results: Result, anew: Callable[..., Result], operand: PyTree) -> Result:
+        if self.mask is None:
+            return results
+        series = max(len(leaf) for leaf in jax.tree.leaves((self.inputs, operand)))
+        results = jax.tree.map(lambda a: jnp.broadcast_to(a, (series, *a.shape[1:])), results)
+
+        def kernel(mask: Array, results: Result, *arguments: PyTree) -> Result:
+            return lax.cond(
+                mask.any(), lambda: where_rows(mask, anew(*arguments), results), lambda: results
+            )
+
+        def in_small_tiles() -> Result:
+            operands = self.mask, results, self.inputs, operand
+            footprint = _elements(self.inputs, self.size)
+            return map_series(kernel, *operands, rank=1, dtype=jnp.float64, footprint=footprint)
+
+        return lax.cond(self.mask.any(), in_small_tiles, lambda: results)
