@@ -3,10 +3,15 @@
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+# An error that shows, in standard deviations of y. A flag marks the fits that may exceed it.
+VISIBLE_ERROR = 1e-4
+# What stands for the standard deviation of y on a link's scale.
+SPREAD_OF_A_LINK = 0.25
+
 
 def promised_accuracy(dtype: DTypeLike) -> float:
     """The largest error of results that are stored in `dtype`, in standard deviations of y."""
-    return 1e-4 if jnp.dtype(dtype) == jnp.float32 else 1e-9
+    return VISIBLE_ERROR if jnp.dtype(dtype) == jnp.float32 else 1e-9
 
 
 def largest_condition(dtype: DTypeLike) -> float:

@@ -26,6 +26,14 @@ class Points(NamedTuple):
         """Where a point counts. Comparisons with NaN are false."""
         return (self.weights > 0) & ~jnp.isnan(self.x) & ~jnp.isnan(self.y)
 
+    @property
+    def spread(self) -> Array:
+        """The standard deviation of y, whatever the weights."""
+        present = self.present
+        count = jnp.maximum(present.sum(axis=1), 1)
+        mean = jnp.where(present, self.y, 0).sum(axis=1) / count
+        return jnp.sqrt((jnp.where(present, self.y - mean[:, None], 0) ** 2).sum(axis=1) / count)
+
     def counted(self, level: Array, failed: Array) -> tuple[Array, Array, Array]:
         """Return the mask of the points that count, y less its `level`, and the weights.
 

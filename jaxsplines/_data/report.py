@@ -27,7 +27,8 @@ _CAUSES = {
     ),
     Status.NOT_CONVERGED: "a search that stopped before it converged or reached its target",
     Status.INTERPOLATES: (
-        "a smoothing criterion that has no minimum short of interpolation; pass lam or edf"
+        "a chosen lam at which the curve all but interpolates, so that the noise is unknown; "
+        "pass lam or edf, or give more points"
     ),
     Status.SEPARATED: "responses that the curve separates, so that its coefficients diverge",
     Status.UNSCORED: "too few points to score any candidate, so the smallest was taken",

@@ -51,10 +51,9 @@ class BasisEstimate(CurveEstimate):
         return FittedSpline.map(FittedSpline.posterior, free, *arrays)
 
     def leverage(self, posterior: BandPosterior) -> Array:
-        if self.binding is None:
-            leverage = super().leverage(posterior)
-        else:
-            leverage = FittedSpline.map(FittedSpline.leverage, *self._problem, self.binding)
+        if self.binding is not None:
+            return FittedSpline.map(FittedSpline.leverage, *self._problem, self.binding)
+        leverage = super().leverage(posterior)
         if self.require_data("leverages").weights is None:
             return leverage
         return FittedSpline.map(FittedSpline.with_stiff_leverages, *self._problem, leverage)

@@ -9,15 +9,13 @@ from jaxsplines._backend.arithmetic import divide_or_zero, ends_of, lookup
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._bspline.placement import data_range
 from jaxsplines._bspline.space import Space
-from jaxsplines._data.accuracy import promised_accuracy
+from jaxsplines._data.accuracy import SPREAD_OF_A_LINK, VISIBLE_ERROR
 from jaxsplines._data.points import Data, Points
 from jaxsplines._data.status import Status, flag
 from jaxsplines._splines.basis import Basis
 
-_ACCURACY = promised_accuracy(jnp.float32)
 # How much a curve may change, in standard deviations of y.
 _CHANGE_OVER_RANGE, _CHANGE_BETWEEN_COEFFICIENTS = 10.0, 4.0
-_SPREAD_OF_A_LINK = 0.25
 # Knots are rounded too, though seldom all the way and against x.
 _WITH_KNOTS = 1.5
 
@@ -44,21 +42,15 @@ def flag_coarse_x(x: Array, weights: Array, origin: Array, domain: Array) -> Arr
     ends = data_range(x, weights)
     extent = jnp.minimum(ends[:, 1] - ends[:, 0], domain[:, 1] - domain[:, 0])
     error = _rounding(ends, origin).max(axis=1)
-    suspect = (_CHANGE_OVER_RANGE * error > _ACCURACY * extent) & (extent > 0)
+    suspect = (_CHANGE_OVER_RANGE * error > VISIBLE_ERROR * extent) & (extent > 0)
     return _flag_if(suspect, lambda: (_is_rounded(x, error[:, None]) & (weights > 0)).any(axis=1))
 
 
-def flag_crowded_x(x: Array) -> Array:
-    """Flag sorted x that comes in bursts too tight, for their distance, to be float32.
-
-    A curve with a knot at each x can follow a burst, so the range of x is no guide.
-    """
-    x = lax.stop_gradient(x)
-    gaps, typical = jnp.diff(x), jnp.abs(x[:, 1:]) * jnp.finfo(jnp.float32).eps / 4
-    count = (gaps > 0).sum(axis=1, keepdims=True)
-    crowded = (gaps > 0) & (_CHANGE_OVER_RANGE * typical > _ACCURACY * count * gaps)
-    suspect = 4 * crowded.sum(axis=1) > count[:, 0]
-    return _flag_if(suspect, lambda: _is_rounded(x, _rounding(x, jnp.zeros(1))).any(axis=1))
+def flag_shifted(shifts: Array, x: Array, spread: Array) -> Array:
+    """Flag a curve that moves visibly when x is rounded, given its `shifts` for a unit step."""
+    error = _rounding(x, jnp.zeros(1))
+    visible = (shifts * error > VISIBLE_ERROR * spread[:, None]) & _is_rounded(x, error)
+    return flag(visible.any(axis=1) & (spread > 0), Status.COARSE_X)
 
 
 def _flag_steep_curve(
@@ -74,7 +66,7 @@ def _flag_steep_curve(
     error = jnp.maximum(_rounding(left, origin), _rounding(right, origin))
     # Rounding x and the knots can move the curve by this share of a step between coefficients.
     share = divide_or_zero(_WITH_KNOTS * space.degree * error, right - left)
-    narrow = _CHANGE_BETWEEN_COEFFICIENTS * share > _ACCURACY
+    narrow = _CHANGE_BETWEEN_COEFFICIENTS * share > VISIBLE_ERROR
 
     def is_steep() -> Array:
         shifts = jnp.where(narrow, share * jnp.abs(jnp.diff(coefficients)), 0)
@@ -82,8 +74,8 @@ def _flag_steep_curve(
         start, end, rounding = (lookup(a, worst) for a in (left, right, error))
         x, present = points.x, points.present
         on_slope = present & (x >= start) & (x <= end) & _is_rounded(x, rounding)
-        visible = lookup(shifts, worst)[:, 0] > _ACCURACY * (
-            _SPREAD_OF_A_LINK if link else _spread(points)
+        visible = lookup(shifts, worst)[:, 0] > VISIBLE_ERROR * (
+            SPREAD_OF_A_LINK if link else points.spread
         )
         return visible & on_slope.any(axis=1)
 
@@ -99,14 +91,6 @@ def _rounding(x: Array, origin: Array) -> Array:
 def _is_rounded(x: Array, rounding: Array) -> Array:
     """Values on a much coarser grid than float32's, such as years, are exact."""
     return x / (16 * rounding) % 1 > 0
-
-
-def _spread(points: Points) -> Array:
-    """The standard deviation of y."""
-    present = points.present
-    count = jnp.maximum(present.sum(axis=1), 1)
-    mean = jnp.where(present, points.y, 0).sum(axis=1) / count
-    return jnp.sqrt((jnp.where(present, points.y - mean[:, None], 0) ** 2).sum(axis=1) / count)
 
 
 def _flag_if(suspect: Array, confirmed: Callable[[], Array]) -> Array:

@@ -18,7 +18,7 @@ from jax import Array, lax
 from jaxsplines._backend.arithmetic import divide_or_zero, pad_axis, safe_sqrt, take
 
 # What rounding leaves of a row that has cancelled. A heavy weight would make information of it.
-_NOISE = 2.0**-45
+NOISE = 2.0**-45
 
 
 class Orthogonalised(NamedTuple):
@@ -78,7 +78,7 @@ def orthogonalise(
 
     def cleaned(matrix: Array) -> Array:
         fixed = lax.stop_gradient(matrix)
-        noise = _NOISE * jnp.abs(fixed[..., rows:]).max(axis=2, keepdims=True)
+        noise = NOISE * jnp.abs(fixed[..., rows:]).max(axis=2, keepdims=True)
         is_row = (jnp.arange(rows + size) < rows)[None, None]
         return matrix - jnp.where(is_row & (jnp.abs(fixed) < noise), fixed, 0)
 

@@ -57,7 +57,7 @@ def statistics_of(sums: Sums, n_points: Array, edf: Array, known_scale: bool) ->
         inexact = sums.deviance > 0
         log_variance = jnp.log(jnp.where(inexact, sums.deviance, 1) / n) + 2 * jnp.log(unit)
         misfit = jnp.where(inexact, n * (log_variance + math.log(2 * math.pi) + 1), -jnp.inf)
-        parameters = edf + 1
+        parameters = jnp.where(saturated, jnp.nan, edf + 1)
     misfit -= 2 * sums.log_constant
     statistics = Statistics(
         rss=sums.rss,

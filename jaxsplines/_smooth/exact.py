@@ -28,6 +28,7 @@ from jaxsplines._smooth.kalman import Steps
 from jaxsplines._smooth.spectrum import REACH, Spectrum
 from jaxsplines._solve.criteria import LEAST_RELATIVE_MISFIT, Evidence, Smoother
 from jaxsplines._solve.penalty import STIFF_MARGIN
+from jaxsplines._solve.stiff import has_light_points, weight_range
 
 # The least bending energy of a unit departure from a line on [0, 1]: a free beam's first mode.
 _SOFTEST = 500.0
@@ -37,6 +38,8 @@ _LOG_FAINTEST = -16.0
 _ZERO, _INFINITE = 1e-60, 1e60
 # The bands are a difference of two covariances, which grow as the strength falls.
 _LEAST_BAND_STRENGTH = 1e-8
+# A residual below this share of y is rounding.
+_ROUNDING = 1e-13
 # The middle of the search, as seen from its top.
 _LOG_PROBE = -22.0
 
@@ -56,7 +59,11 @@ class ExactSmoother(Smoother):
         _, y, weights = points.counted(self.level, self.failed)
         self.y, weights = y, weights / self.mean_weight[:, None]
         (squares,) = reduce_together((lax.stop_gradient(weights * y * y), lax.add, 0))
-        self.least_misfit = LEAST_RELATIVE_MISFIT * squares
+        self.least_misfit, self.stiff = LEAST_RELATIVE_MISFIT * squares, None
+        if points.weights.shape[1] > 1:
+            lightest, heaviest = weight_range(points.weights)
+            self.stiff = has_light_points(points.weights)
+            self.least_misfit *= jnp.where(self.stiff, lightest / heaviest, 1)
         y, weights = grid.in_order(y), grid.in_order(weights)
         gaps = pad_axis(jnp.diff(grid.x).T / grid.spacing[None], 1, 0)
         self.steps = Steps(gaps, weights, y)
@@ -74,7 +81,15 @@ class ExactSmoother(Smoother):
         self.lower = (3 * typical_log(gaps) + typical_log(weights))[None] + _LOG_FAINTEST
 
     def evidence(self, strength: Array) -> Evidence:
-        return kalman.evidence(self.steps, _noise(strength[0]))
+        noise, stiff = _noise(strength[0]), self.stiff
+        misfit, log_determinant = kalman.evidence(self.steps, noise)
+        if stiff is not None:
+            misfit = lax.cond(
+                stiff.any(),
+                lambda: jnp.where(stiff, kalman.misfit_of_innovations(self.steps, noise), misfit),
+                lambda: misfit,
+            )
+        return Evidence(misfit, log_determinant)
 
     def for_search(self) -> Smoother:
         return self if self.spectrum is None else _Tabulated(self, self.spectrum)
@@ -102,6 +117,26 @@ class ExactSmoother(Smoother):
         terms = materialise([term.T for term in terms])
         edf = einsum("n,ns->s", jnp.ones(len(y)), weights * variances)
         return Curve(self.grid.x, self.grid.spacing, *terms), edf
+
+    def shifts(self, curve: Curve, strength: Array) -> Array:
+        """`(series, n)`: about how far the curve moves at some point, for a unit step in each x."""
+        shifts = jnp.abs(curve.slopes)
+        if self.stiff is None:
+            return shifts / curve.spacing[:, None]
+
+        def with_torque() -> Array:
+            # A point's pull on the curve, moved along it, turns the curve.
+            _, weights, y = self.steps
+            before, after = kalman.from_both_sides(self.steps, _noise(strength))
+            every = before.observed(weights, y).joined(after)
+            rate = divide_or_zero(1, every.determinant)
+            residuals = jnp.abs(y - rate * every.scaled_state()[0])
+            pulls = weights * jnp.where(residuals > _ROUNDING * jnp.abs(y), residuals, 0)
+            loosest = jnp.where(weights > 0, every.slope * rate, 0).max(axis=0, keepdims=True)
+            turned = (pulls * jnp.sqrt(every.level * rate * loosest)).T
+            return shifts + jnp.where(self.stiff[:, None], turned, 0)
+
+        return lax.cond(self.stiff.any(), with_torque, lambda: shifts) / curve.spacing[:, None]
 
     def covariances(self, strength: Array) -> Array:
         """`(series, 10, n)`: for each span, the upper triangle of the covariance of f, f',
@@ -132,6 +167,8 @@ class _Tabulated(ExactSmoother):
         upper = self.upper.max(axis=1)
         complete = self.screening.n_points == self.grid.usable
         self.looks_up = (complete | self.failed).all() & (upper - self.lower[0] < REACH).all()
+        if self.stiff is not None:
+            self.looks_up &= ~self.stiff.any()
         self.table = spectrum.tabulate(self.y, upper)
 
     def evidence(self, strength: Array) -> Evidence:

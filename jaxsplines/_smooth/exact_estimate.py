@@ -15,7 +15,7 @@ from jaxsplines._data.points import Data, Points
 from jaxsplines._data.pytrees import pytree, replace
 from jaxsplines._data.status import merge
 from jaxsplines._fit.basis_estimate import BasisEstimate
-from jaxsplines._fit.rounding import flag_crowded_x
+from jaxsplines._fit.rounding import flag_shifted
 from jaxsplines._fit.task import Outcome, Task
 from jaxsplines._results.estimate import CurveEstimate
 from jaxsplines._smooth.curve import Curve
@@ -153,17 +153,19 @@ def _solve(
 ) -> tuple[Outcome, Curve, Array | None]:
     def kernel(points: Points, grid: Grid, lam: Lam) -> PyTree:
         smoother = ExactSmoother(points, grid)
-        curve, edf = smoother.solve(lam.strength(smoother.log_unit[0]))
+        strength = lam.strength(smoother.log_unit[0])
+        curve, edf = smoother.solve(strength)
+        coarse = jnp.zeros(1, jnp.int32)
+        if task.data.x.dtype == jnp.float32:
+            coarse = flag_shifted(smoother.shifts(curve, strength), grid.x, points.spread)
         coefficients = split(curve.bspline_coefficients(grid.firsts), task.data.y.dtype)
-        return smoother.screening, edf, coefficients, curve[1:]
+        return smoother.screening, coarse, edf, coefficients, curve[1:]
 
     data = task.data
     results = map_series(kernel, data.points, grid, lam, rank=data.rank, dtype=data.y.dtype)
-    screening, edf, (coefficients, residue), terms = results
+    screening, coarse, edf, (coefficients, residue), terms = results
     if chosen_lam:
         status |= flag_interpolation(Lam.stack([lam]), screening.n_points, edf, known_scale=False)
-    if data.x.dtype == jnp.float32:
-        crowded = map_series(flag_crowded_x, grid.x, rank=data.rank, dtype=data.x.dtype)
-        status = merge(status, crowded)
+    status = merge(status, coarse)
     outcome = task.outcome(screening, status, edf, coefficients, given_knots=False)
     return outcome, Curve(grid.x, *terms), residue

@@ -137,6 +137,22 @@ def evidence(steps: Steps, noise: Array) -> Evidence:
     return Evidence(constant - explained, log_shrink + log_last)
 
 
+def misfit_of_innovations(steps: Steps, noise: Array) -> Array:
+    """The misfit of `evidence`, as a sum of squared errors of prediction.
+
+    It stores a pass, but does not cancel when the curve goes through heavy points.
+    """
+    before, (_, weight, y) = _from_one_side(steps, noise), steps
+    # Until there are two distinct x, earlier points predict only a tie.
+    tied = before.slope == 0
+    precision = jnp.where(tied, before.level, divide_or_zero(before.determinant, before.slope))
+    pull = jnp.where(
+        tied, before.level_pull, divide_or_zero(before.scaled_state()[0], before.slope)
+    )
+    error = y - divide_or_zero(pull, precision)
+    return (divide_or_zero(weight * precision, weight + precision) * error**2).sum(axis=0)
+
+
 def from_both_sides(steps: Steps, noise: Array) -> tuple[Information, Information]:
     """Return, at each point, the information of the points before it and of those after it."""
     backwards = steps._replace(gap=pad_axis(steps.gap, -1, 1))

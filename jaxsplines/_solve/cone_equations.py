@@ -26,6 +26,8 @@ from jaxsplines._solve.penalty import Penalty
 
 # The largest ratio of the penalty's scale to the Gram matrix's that leaves the data some digits.
 _STIFFEST = 1e11
+# Each step of the method of multipliers must cut the error by about this factor.
+_LEAST_GAIN = 100.0
 
 
 class ConeInverse(NamedTuple):
@@ -77,14 +79,28 @@ class ConeEquations(BandedEquations):
         self.cone, self.moves_with_knots = cone, True
         self.solves = 1 if penalty is None else 5
 
+    def falls_short(self, gram: Array, strength: Array) -> Array:
+        """Where the strength that the factor can hold is too far below the one asked for.
+
+        A few knots that are much closer than the rest make it so.
+        """
+        if self.penalty is None:
+            return jnp.zeros(1, bool)
+        most = self._most_strength(self.penalty, self.completed(gram, Prior(strength)))
+        softest = most * jnp.exp(self.penalty.log_softest)
+        return (strength[0] > most) & (softest < _LEAST_GAIN * gram[:, 0].sum(axis=0))
+
+    def _most_strength(self, penalty: Penalty, matrix: Array) -> Array:
+        scale = lax.stop_gradient(penalty.band()[:, 0].mean(axis=0)) / self.scales(matrix)[0]
+        return _STIFFEST / jnp.where(scale > 0, scale, 1)
+
     def constrained_inverse(self, quadratic: Quadratic, prior: Prior) -> ConeInverse:
         cone, penalty = self.cone, self.penalty
         matrix = self.completed(quadratic.gram, prior)
         share = averaging = discount = None
         if penalty is not None:
             stiffness, asked = penalty.band(), prior.strength[0]
-            scale = lax.stop_gradient(stiffness[:, 0].mean(axis=0)) / self.scales(matrix)[0]
-            most = _STIFFEST / jnp.where(scale > 0, scale, 1)
+            most = self._most_strength(penalty, matrix)
             strength = jnp.where(asked > most, most, asked)
             share = most / jnp.where(asked > most, asked, most)
             matrix = banded.add(matrix, strength[None, None] * stiffness)
@@ -99,6 +115,7 @@ class ConeEquations(BandedEquations):
             face, found = Face.of(problem, prior.held), jnp.array(True)
         dimension = self.dimension - face.bound.sum(axis=0, dtype=jnp.int32)
         status = flag(~found, Status.NOT_CONVERGED)
+        status |= flag(self.falls_short(quadratic.gram, prior.strength), Status.ILL_CONDITIONED)
         return ConeInverse(cone, face, share, averaging, dimension, status)
 
     def newton_step(self, near: Quadratic, prior: Prior, state: Array) -> tuple[Array, ConeInverse]:

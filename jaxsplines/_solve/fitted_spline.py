@@ -77,7 +77,13 @@ class FittedSpline:
     @functools.cached_property
     def stiff(self) -> Stiff:
         equations = self.model.equations(self.inputs)
-        return Stiff(self.model, self.inputs, equations, lambda: self.loss.gram(self.unknowns))
+        return Stiff(
+            self.model,
+            self.inputs,
+            equations,
+            self.screening.failed,
+            lambda: self.loss.gram(self.unknowns),
+        )
 
     def sums(self) -> Sums:
         return self.stiff.repaired(self.sums_of_coefficients(), _row_sums)
@@ -109,7 +115,7 @@ class FittedSpline:
         gram, score = design.normal_equations(weights, weights)
         prior = self._prior(gram)._replace(held=binding.T)
         inverse = equations.constrained_inverse(Quadratic(jnp.zeros(1), score, gram), prior)
-        return leverages(design, inverse.trace, weights)
+        return self.with_stiff_leverages(leverages(design, inverse.trace, weights))
 
     def with_stiff_leverages(self, leverages: Array) -> Array:
         """Repair leverages from a band, which cannot hold the variance at a heavy point."""

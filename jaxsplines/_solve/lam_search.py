@@ -111,11 +111,11 @@ class Smoothness:
 def flag_interpolation(lam: Lam, n_points: Array, edf: Array, known_scale: bool) -> Array:
     """Flag chosen `(..., penalties)` lams that leave no freedom to tell signal from noise.
 
-    On a few points, even an interior minimum of the criterion may do that.
+    On a few points, even an interior minimum of the criterion may do that, and on two any lam does.
     """
     least = jnp.maximum(_LEAST_SPARE_SHARE * n_points, 0 if known_scale else 1)
-    bent = (lam.mantissa < jnp.inf).any(axis=-1)
-    return flag(bent & (n_points - edf < least), Status.INTERPOLATES)
+    least = jnp.where((lam.mantissa < jnp.inf).any(axis=-1), least, 0 if known_scale else 0.5)
+    return flag((least > 0) & (n_points - edf < least), Status.INTERPOLATES)
 
 
 class _Choice(NamedTuple):

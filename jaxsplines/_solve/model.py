@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxsplines._backend.series_map import Tiling, map_series
 from jaxsplines._backend.tangents import change_in
+from jaxsplines._data.accuracy import SPREAD_OF_A_LINK
 from jaxsplines._data.arrays import PyTree
 from jaxsplines._data.points import Points, Screening
 from jaxsplines._solve.design import Design
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from jaxsplines._solve.row_problem import RowFit, RowProblem
 
 Result = TypeVar("Result")
+
+_SHARE_OF_LEVEL = 1e-10
 
 
 class Inputs(NamedTuple):
@@ -110,6 +113,14 @@ class Model(abc.ABC):
         screening = self.family.screen(inputs.points, inputs.series)
         level = jnp.where(screening.failed | (not self.has_free_level), 0, screening.level)
         return screening._replace(level=level)
+
+    def spread(self, inputs: Inputs) -> Array:
+        """`(series,)`: the size of the curve, against which its errors count."""
+        if not self.family.is_quadratic:
+            return jnp.full(1, SPREAD_OF_A_LINK)
+        # Some of y's level counts too, so that a constant y has a size.
+        points, level = inputs.points, self.family.screen(inputs.points, 1).level
+        return points.spread + jnp.abs(level) * (_SHARE_OF_LEVEL if self.has_free_level else 1)
 
     def loss(self, inputs: Inputs, screening: Screening) -> Loss:
         """The deviance of y less the screening's level."""

@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 
 from jaxsplines._backend.arithmetic import divide_or_zero, largest_row
 from jaxsplines._backend.tuning import Tuned
-from jaxsplines._data.accuracy import largest_condition, largest_overshoot
+from jaxsplines._data.accuracy import VISIBLE_ERROR, largest_condition, largest_overshoot
 from jaxsplines._data.arrays import PyTree
 from jaxsplines._data.points import Screening
 from jaxsplines._data.status import Status, flag
@@ -30,6 +30,7 @@ from jaxsplines._solve.model import Inputs, Model, Optimum
 from jaxsplines._solve.rank import Factorisation, factor_with_bridge, rank_of
 from jaxsplines._solve.reweighting import Reweighting
 from jaxsplines._solve.row_problem import RowProblem
+from jaxsplines._solve.row_rounding import rounding_error
 from jaxsplines._solve.stiff import Stiff
 
 # Each gains at least two digits, even at the condition where a series counts as singular.
@@ -71,13 +72,26 @@ def edf_of(prior: Prior, inverse: Inverse, gram: Array, rank: Array) -> Array:
     return jnp.where((prior.strength == 0).all(axis=0), rank, inverse.edf(gram))
 
 
+def _overshoots(model: Model, unknowns: Array, spread: Array, dtype: DTypeLike) -> Array:
+    """Whether the unknowns are so far beyond y's spread that `dtype` cannot hold the fit."""
+    bound = largest_overshoot(model.degree, dtype) * spread
+    return ~(largest_row(jnp.abs(unknowns)) <= bound) & model.family.is_quadratic
+
+
 def solve_rows(dtype: DTypeLike, problem: RowProblem) -> Solution:
     """What `Problem.solve` gives, for stiff series."""
     fit = problem.solve()
     unknowns, deficient = problem.unknowns(fit), problem.deficient(fit)
+    model, spread = problem.model, problem.model.spread(problem.inputs)
+    shifted = rounding_error(problem, fit, dtype) > VISIBLE_ERROR * spread
+    swings = _overshoots(model, unknowns, spread, dtype)
     status = fit.status | flag(deficient, Status.RANK_DEFICIENT)
+    doubt = Status.COARSE_X if jnp.dtype(dtype) == jnp.float32 else Status.ILL_CONDITIONED
+    status |= jnp.where(
+        status == 0, jnp.where(swings, int(Status.ILL_CONDITIONED), flag(shifted, doubt)), 0
+    )
     held = fit.factors.held if problem.equations.holds_unknowns else None
-    results, edf = problem.model.row_results(problem, fit), problem.edf(fit)
+    results, edf = model.row_results(problem, fit), problem.edf(fit)
     return Solution(results, edf, unknowns.T, problem.screening, status, deficient, held)
 
 
@@ -91,7 +105,7 @@ class Problem:
         self.loss, self.equations = model.loss(inputs, self.screening), model.equations(inputs)
         self.first = model.first_quadratic(inputs, self.screening, self.loss)
         self.strength = strength_of(inputs.lam, self.equations, self.first.gram)
-        self.stiff = Stiff(model, inputs, self.equations, lambda: self.first.gram)
+        self.stiff = Stiff(model, inputs, self.equations, self.failed, lambda: self.first.gram)
 
     def solve(self, dtype: DTypeLike) -> Solution:
         """Fit each series, as accurately as results that are stored in `dtype` call for."""
@@ -119,7 +133,7 @@ class Problem:
         state, inexact = self._refine(factored, inverse, state, status == 0, dtype)
         deficient = free_rank < (~equations.idle).sum(axis=0)
         status |= inverse.status | flag(deficient, Status.RANK_DEFICIENT)
-        status |= flag(~deficient & (inexact | factored.bridged), Status.ILL_CONDITIONED)
+        status |= flag(~deficient & inexact, Status.ILL_CONDITIONED)
 
         unknowns = jnp.where(self.failed[None], 0, state[0])
         parts = self.inputs, self.screening, self.loss, equations, prior, unknowns, deficient
@@ -147,7 +161,8 @@ class Problem:
         # What the fit explains of y's sum of squares is a lower bound on it, and costs no pass.
         explained = (state[0] * self.first.score).sum(axis=0)
         waiting = ~(factored.condition < largest_condition(dtype)) | factored.bridged
-        waiting |= self._overshoots(state[0], explained, dtype)
+        least_spread = jnp.sqrt(divide_or_zero(explained, self.screening.total_weight))
+        waiting |= _overshoots(self.model, state[0], least_spread, dtype)
         waiting &= converged & ~self.failed
 
         def refine() -> tuple[Array, Array]:
@@ -161,22 +176,13 @@ class Problem:
                 return self._score_where(waiting, unknowns) - bending
 
             refined, change = equations.refine(inverse, prior.strength, state, score, _REFINEMENTS)
-            _, y, weights = self.inputs.points.counted(self.screening.level, self.failed)
-            squares = (weights * y * y).sum(axis=1)
-            spread = jnp.sqrt(divide_or_zero(squares, self.screening.total_weight))
+            spread = self.model.spread(self.inputs)
             scale = largest_row(jnp.abs(refined[0])) + spread
             inexact = ~(largest_row(jnp.abs(change)) <= _LARGEST_CORRECTION * scale)
-            inexact |= self._overshoots(refined[0], squares, dtype)
+            inexact |= _overshoots(self.model, refined[0], spread, dtype)
             return jnp.where(waiting[None, None], refined, state), waiting & inexact
 
         return lax.cond(waiting.any(), refine, lambda: (state, waiting))
-
-    def _overshoots(self, unknowns: Array, squares: Array, dtype: DTypeLike) -> Array:
-        """Whether the unknowns are so far beyond y's spread that `dtype` cannot hold the fit."""
-        if not self.model.family.is_quadratic:
-            return jnp.zeros_like(self.failed)
-        largest = largest_row(unknowns**2) * self.screening.total_weight
-        return ~(largest <= largest_overshoot(self.model.degree, dtype) ** 2 * squares)
 
     def _score_where(self, waiting: Array, unknowns: Array) -> Array:
         """The score of the series that are `waiting`, a small group of them at a time."""

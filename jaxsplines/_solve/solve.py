@@ -111,7 +111,13 @@ class _Linearisation:
 
         arguments, changes = (self.inputs, solution.unknowns), (self.changes, change.T)
         tangents = *change_in(outputs, arguments, changes), change.T
-        stiff = Stiff(model, self.inputs, model.equations(self.inputs), lambda: quadratic.gram)
+        stiff = Stiff(
+            model,
+            self.inputs,
+            model.equations(self.inputs),
+            solution.screening.failed,
+            lambda: quadratic.gram,
+        )
 
         def of_rows(problem: RowProblem) -> Tangents:
             return solve_rows(jnp.float64, problem)[:3]

@@ -1,9 +1,11 @@
 """Find the *stiff* series, whose heavy points round their light ones out of the normal equations.
 
-Whatever the solver computes for a tile, it computes again for these from a `RowProblem`. Fits
-without weights never compile that, and tiles without such a series never run it.
+Under a constraint, the penalty between very close knots can do the same. Whatever the solver
+computes for a tile, it computes again for these series from a `RowProblem`. Fits that can have none
+never compile that, and tiles that have none never run it.
 """
 
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -15,6 +17,7 @@ from jaxsplines._backend.arithmetic import greater, lesser, reduce_together, whe
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._backend.tangents import change_in
 from jaxsplines._data.arrays import PyTree, with_rank
+from jaxsplines._solve.cone_equations import ConeEquations
 from jaxsplines._solve.equations import Equations, Prior
 from jaxsplines._solve.model import Inputs, Model
 from jaxsplines._solve.row_problem import RowProblem
@@ -43,36 +46,55 @@ def _elements(inputs: Inputs, size: int) -> int:
     return (inputs.points.y.shape[1] + 4 * size) * size
 
 
+def has_light_points(weights: Array) -> Array:
+    lightest, heaviest = weight_range(weights)
+    return lightest < _LIGHT * heaviest
+
+
+def _by_weights(inputs: Inputs, equations: Equations, gram: Callable[[], Array]) -> Array:
+    """The series that have light points, unless their heavy ones alone make sound equations."""
+
+    def judge() -> Array:
+        weights = lax.stop_gradient(jnp.where(inputs.points.present, inputs.points.weights, 0))
+        heavy = (weights > _LIGHT * weights.max(axis=1, keepdims=True)).sum(axis=1)
+        matrix = lax.stop_gradient(gram())
+        unpenalised = equations.invert(matrix, Prior(jnp.zeros_like(equations.log_unit)))
+        sound = unpenalised.conditions(matrix)[0] < _HARMLESS_CONDITION
+        # Heavy points that the curve passes through leave a misfit that is all rounding.
+        sound &= heavy > len(equations.idle)
+        return jnp.broadcast_to(has_light_points(weights) & ~sound, inputs.series)
+
+    any_light = has_light_points(inputs.points.weights).any()
+    return lax.cond(any_light, judge, lambda: jnp.zeros(inputs.series, bool))
+
+
 class Stiff:
     """The stiff series of a tile. `mask` is `(series,)`, or None if there can be none.
 
     Args:
-        gram: Gives the tile's Gram matrix, if some series has light points.
+        gram: Gives the tile's Gram matrix, if it is needed.
     """
 
     def __init__(
-        self, model: Model, inputs: Inputs, equations: Equations, gram: Callable[[], Array]
+        self,
+        model: Model,
+        inputs: Inputs,
+        equations: Equations,
+        failed: Array,
+        gram: Callable[[], Array],
     ) -> None:
         self.model, self.inputs, self.size = model, inputs, len(equations.idle)
         self.mask: Array | None = None
-        weights = inputs.points.weights
-        if weights.shape[1] == 1 or _elements(inputs, self.size) * self.size > _MOST_WORK:
+        if _elements(inputs, self.size) * self.size > _MOST_WORK:
             return
-
-        def judge() -> Array:
-            present = inputs.points.present
-            lightest, heaviest = weight_range(jnp.where(present, weights, 0))
-            heavy = (present & (weights >= _LIGHT * heaviest[:, None])).sum(axis=1)
-            matrix = lax.stop_gradient(gram())
-            unpenalised = equations.invert(matrix, Prior(jnp.zeros_like(equations.log_unit)))
-            sound = unpenalised.conditions(matrix)[0] < _HARMLESS_CONDITION
-            # Heavy points that the curve passes through leave a misfit that is all rounding.
-            stiff = (lightest < _LIGHT * heaviest) & ~(sound & (heavy > self.size))
-            return jnp.broadcast_to(stiff & ~model.screen(inputs).failed, inputs.series)
-
-        lightest, heaviest = weight_range(weights)
-        any_light = (lightest < _LIGHT * heaviest).any()
-        self.mask = lax.cond(any_light, judge, lambda: jnp.zeros(inputs.series, bool))
+        masks = []
+        if inputs.points.weights.shape[1] > 1:
+            masks.append(_by_weights(inputs, equations, gram))
+        if isinstance(equations, ConeEquations) and inputs.lam is not None:
+            strength = inputs.lam.strength(equations.log_unit.T).T
+            masks.append(equations.falls_short(gram(), strength))
+        if masks:
+            self.mask = functools.reduce(jnp.logical_or, masks) & ~failed
 
     def choose(self, of_stiff: Array, of_others: Array) -> Array:
         """Take each series' part from one of two arrays that have the series last."""

@@ -6,6 +6,7 @@ A row of a matrix is a dict from columns to values. Equalities are rows of a vas
 import bisect
 import decimal
 import functools
+import math
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -141,6 +142,8 @@ class Answer(NamedTuple):
     fitted: np.ndarray
     """On the link's scale."""
     rss: float
+    misfit: Decimal
+    """The RSS plus the penalty."""
     equations: _Equations
     weighted_rows: list
 
@@ -179,7 +182,17 @@ def solve(space, y, weights, lam=0.0, family="gaussian", increasing=False, start
         moved = max(abs(a - b) for a, b in zip(links, previous, strict=True))
         if not wrong and (family == "gaussian" or moved < 1e-8):
             rss = sum(w * (a - b) ** 2 for w, a, b in zip(weights, y, links, strict=True))
-            return Answer(coefficients, np.array(links, float), float(rss), equations, data)
+            misfit = rss + sum(weight * _dot(row, coefficients) ** 2 for weight, row in prior)
+            return Answer(coefficients, np.array(links, float), float(rss), misfit, equations, data)
         if family != "gaussian" and max(map(abs, links)) > 200:
             break
     return None
+
+
+@precisely
+def reml(space, y, weights, lam):
+    """Minus twice the restricted log-likelihood of a Gaussian fit, up to a constant."""
+    answer, rough = solve(space, y, weights, lam), decimal.Context(prec=20)
+    determinant = math.prod(row[i] for i, row in enumerate(answer.equations.matrix))
+    determinant /= Decimal(float(lam)) ** (space.size - len(space.equalities) - 2)
+    return float((len(y) - 2) * answer.misfit.ln(rough) + determinant.ln(rough))
