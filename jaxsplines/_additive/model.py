@@ -5,6 +5,7 @@ See Wood (2017), Generalized Additive Models: An Introduction with R.
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -81,6 +82,10 @@ class AdditiveModel(Model):
 
     def shares_gram(self, inputs: Inputs) -> bool:
         return all(len(leaf) == 1 for leaf in jax.tree.leaves(inputs.layout))
+
+    def changes_in_x(self, inputs: Inputs, change: Callable[[Array], Array]) -> Inputs:
+        columns = tuple(map(change, inputs.layout.columns))
+        return Inputs(None, Table(None, columns, None))  # type: ignore[arg-type]
 
     def equations(self, inputs: Inputs) -> DenseEquations:
         return DenseEquations([block.matrices() for block in self._blocks(inputs)])

@@ -46,6 +46,19 @@ def flag_coarse_x(x: Array, weights: Array, origin: Array, domain: Array) -> Arr
     return _flag_if(suspect, lambda: (_is_rounded(x, error[:, None]) & (weights > 0)).any(axis=1))
 
 
+def flag_crowded_x(x: Array) -> Array:
+    """Flag sorted x that comes in bursts too tight, for their distance, to be float32.
+
+    A curve with a knot at each x can follow a burst, so the range of x is no guide.
+    """
+    x = lax.stop_gradient(x)
+    gaps, typical = jnp.diff(x), jnp.abs(x[:, 1:]) * jnp.finfo(jnp.float32).eps / 4
+    count = (gaps > 0).sum(axis=1, keepdims=True)
+    crowded = (gaps > 0) & (_CHANGE_OVER_RANGE * typical > VISIBLE_ERROR * count * gaps)
+    suspect = 4 * crowded.sum(axis=1) > count[:, 0]
+    return _flag_if(suspect, lambda: _is_rounded(x, _rounding(x, jnp.zeros(1))).any(axis=1))
+
+
 def flag_shifted(shifts: Array, x: Array, spread: Array) -> Array:
     """Flag a curve that moves visibly when x is rounded, given its `shifts` for a unit step."""
     error = _rounding(x, jnp.zeros(1))

@@ -118,25 +118,27 @@ class ExactSmoother(Smoother):
         edf = einsum("n,ns->s", jnp.ones(len(y)), weights * variances)
         return Curve(self.grid.x, self.grid.spacing, *terms), edf
 
-    def shifts(self, curve: Curve, strength: Array) -> Array:
-        """`(series, n)`: about how far the curve moves at some point, for a unit step in each x."""
-        shifts = jnp.abs(curve.slopes)
-        if self.stiff is None:
-            return shifts / curve.spacing[:, None]
+    def turning(self, strength: Array) -> Array:
+        """`(series, n)`: about how far a unit step in each x turns the curve, at its loosest point.
 
-        def with_torque() -> Array:
-            # A point's pull on the curve, moved along it, turns the curve.
-            _, weights, y = self.steps
+        That comes of the point's pull on the curve, and so matters only beside much lighter ones.
+        """
+        stiff, (_, weights, y) = self.stiff, self.steps
+        none = jnp.zeros((len(self.failed), len(y)))
+        if stiff is None:
+            return none
+
+        def by_pull() -> Array:
             before, after = kalman.from_both_sides(self.steps, _noise(strength))
             every = before.observed(weights, y).joined(after)
             rate = divide_or_zero(1, every.determinant)
             residuals = jnp.abs(y - rate * every.scaled_state()[0])
             pulls = weights * jnp.where(residuals > _ROUNDING * jnp.abs(y), residuals, 0)
             loosest = jnp.where(weights > 0, every.slope * rate, 0).max(axis=0, keepdims=True)
-            turned = (pulls * jnp.sqrt(every.level * rate * loosest)).T
-            return shifts + jnp.where(self.stiff[:, None], turned, 0)
+            turned = (pulls * jnp.sqrt(every.level * rate * loosest)).T / self.grid.spacing[:, None]
+            return jnp.where(stiff[:, None], turned, 0)
 
-        return lax.cond(self.stiff.any(), with_torque, lambda: shifts) / curve.spacing[:, None]
+        return lax.cond(stiff.any(), by_pull, lambda: none)
 
     def covariances(self, strength: Array) -> Array:
         """`(series, 10, n)`: for each span, the upper triangle of the covariance of f, f',

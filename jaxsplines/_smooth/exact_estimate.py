@@ -15,7 +15,7 @@ from jaxsplines._data.points import Data, Points
 from jaxsplines._data.pytrees import pytree, replace
 from jaxsplines._data.status import merge
 from jaxsplines._fit.basis_estimate import BasisEstimate
-from jaxsplines._fit.rounding import flag_shifted
+from jaxsplines._fit.rounding import flag_crowded_x, flag_shifted
 from jaxsplines._fit.task import Outcome, Task
 from jaxsplines._results.estimate import CurveEstimate
 from jaxsplines._smooth.curve import Curve
@@ -157,7 +157,7 @@ def _solve(
         curve, edf = smoother.solve(strength)
         coarse = jnp.zeros(1, jnp.int32)
         if task.data.x.dtype == jnp.float32:
-            coarse = flag_shifted(smoother.shifts(curve, strength), grid.x, points.spread)
+            coarse = _flag_coarse_x(smoother, curve, strength, points)
         coefficients = split(curve.bspline_coefficients(grid.firsts), task.data.y.dtype)
         return smoother.screening, coarse, edf, coefficients, curve[1:]
 
@@ -169,3 +169,15 @@ def _solve(
     status = merge(status, coarse)
     outcome = task.outcome(screening, status, edf, coefficients, given_knots=False)
     return outcome, Curve(grid.x, *terms), residue
+
+
+def _flag_coarse_x(smoother: ExactSmoother, curve: Curve, strength: Array, points: Points) -> Array:
+    """Flag a curve that follows bursts of x, or that heavy points turn, within their rounding."""
+    crowded = flag_crowded_x(curve.x)
+
+    def confirmed() -> Array:
+        slopes = jnp.where(crowded[:, None] > 0, jnp.abs(curve.slopes) / curve.spacing[:, None], 0)
+        return flag_shifted(slopes + smoother.turning(strength), curve.x, points.spread)
+
+    suspect = crowded > 0 if smoother.stiff is None else (crowded > 0) | smoother.stiff
+    return lax.cond(suspect.any(), confirmed, lambda: jnp.zeros_like(smoother.failed, jnp.int32))

@@ -114,6 +114,10 @@ class Model(abc.ABC):
         level = jnp.where(screening.failed | (not self.has_free_level), 0, screening.level)
         return screening._replace(level=level)
 
+    def changes_in_x(self, inputs: Inputs, change: Callable[[Array], Array]) -> Inputs:
+        """The `changes` of a derivative in which only the positions of the points move."""
+        return Inputs(Points(change(inputs.points.x), None, None), None)  # type: ignore[arg-type]
+
     def spread(self, inputs: Inputs) -> Array:
         """`(series,)`: the size of the curve, against which its errors count."""
         if not self.family.is_quadratic:

@@ -37,6 +37,8 @@ from jaxsplines._solve.stiff import Stiff
 _REFINEMENTS = 4
 # A last refinement above this share of the unknowns shows that they still lack digits.
 _LARGEST_CORRECTION = 1e-5
+# Beyond this condition, the points lie so close that their rounding to float32 shows in the curve.
+_COARSE_CONDITION = 1e8
 # How many series are refined together.
 _GROUP = Tuned(cpu=16, accelerator=4096)
 
@@ -134,6 +136,11 @@ class Problem:
         deficient = free_rank < (~equations.idle).sum(axis=0)
         status |= inverse.status | flag(deficient, Status.RANK_DEFICIENT)
         status |= flag(~deficient & inexact, Status.ILL_CONDITIONED)
+
+        if jnp.dtype(dtype) == jnp.float32:
+            status |= flag(
+                (status == 0) & (factored.condition > _COARSE_CONDITION), Status.COARSE_X
+            )
 
         unknowns = jnp.where(self.failed[None], 0, state[0])
         parts = self.inputs, self.screening, self.loss, equations, prior, unknowns, deficient

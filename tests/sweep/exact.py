@@ -1,4 +1,4 @@
-"""Penalised spline fits by dense normal equations in 120-digit decimal arithmetic.
+"""Penalised spline fits by dense normal equations in 200-digit decimal arithmetic.
 
 A row of a matrix is a dict from columns to values. Equalities are rows of a vast weight.
 """
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_DIGITS = decimal.Context(prec=120)
+_DIGITS = decimal.Context(prec=200)
 _VAST, _TINY, _ZERO, _ONE = map(Decimal, ("1e55", "1e-55", 0, 1))
 
 
