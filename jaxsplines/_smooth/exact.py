@@ -28,7 +28,7 @@ from jaxsplines._smooth.kalman import Steps
 from jaxsplines._smooth.spectrum import REACH, Spectrum
 from jaxsplines._solve.criteria import LEAST_RELATIVE_MISFIT, Evidence, Smoother
 from jaxsplines._solve.penalty import STIFF_MARGIN
-from jaxsplines._solve.stiff import has_light_points, weight_range
+from jaxsplines._solve.stiff import has_light_points, lightest_share
 
 # The least bending energy of a unit departure from a line on [0, 1]: a free beam's first mode.
 _SOFTEST = 500.0
@@ -59,11 +59,11 @@ class ExactSmoother(Smoother):
         _, y, weights = points.counted(self.level, self.failed)
         self.y, weights = y, weights / self.mean_weight[:, None]
         (squares,) = reduce_together((lax.stop_gradient(weights * y * y), lax.add, 0))
-        self.least_misfit, self.stiff = LEAST_RELATIVE_MISFIT * squares, None
+        self.stiff, light = None, jnp.ones(1)
         if points.weights.shape[1] > 1:
-            lightest, heaviest = weight_range(points.weights)
             self.stiff = has_light_points(points.weights)
-            self.least_misfit *= jnp.where(self.stiff, lightest / heaviest, 1)
+            light = jnp.where(self.stiff, lightest_share(points.weights), 1)
+        self.least_misfit = LEAST_RELATIVE_MISFIT * light * squares
         y, weights = grid.in_order(y), grid.in_order(weights)
         gaps = pad_axis(jnp.diff(grid.x).T / grid.spacing[None], 1, 0)
         self.steps = Steps(gaps, weights, y)
@@ -78,7 +78,8 @@ class ExactSmoother(Smoother):
         self.upper = (
             jnp.log(jnp.maximum(self.n_points, 1) * spans**3 / _SOFTEST)[None] + STIFF_MARGIN
         )
-        self.lower = (3 * typical_log(gaps) + typical_log(weights))[None] + _LOG_FAINTEST
+        typical = 3 * typical_log(gaps) + typical_log(weights)
+        self.lower = (typical + jnp.log(light))[None] + _LOG_FAINTEST
 
     def evidence(self, strength: Array) -> Evidence:
         noise, stiff = _noise(strength[0]), self.stiff

@@ -23,7 +23,7 @@ from jaxsplines._solve.problem import Problem
 from jaxsplines._solve.rank import factor_with_bridge
 from jaxsplines._solve.reweighting import DERIVATIVE_STEPS, TOLERANCE, Reweighting, TrialFit, damped
 from jaxsplines._solve.row_problem import RowProblem
-from jaxsplines._solve.stiff import weight_range
+from jaxsplines._solve.stiff import lightest_share
 
 Result = TypeVar("Result")
 
@@ -32,8 +32,6 @@ _LOG_RANK_RANGE = 27.0
 # A search first fits this many strengths roughly, each from the last, and starts between them.
 _ANCHORS = 8
 _ANCHOR_TOLERANCE, _SEARCH_TOLERANCE = 0.1, 1e-8
-# A stiff series' search reaches at most this far below that of its heaviest points.
-_LOG_WEIGHT_RANGE = 70.0
 
 
 def _row_evidence(problem: RowProblem) -> tuple[Evidence, Array, Array]:
@@ -54,13 +52,12 @@ class ModelSmoother(Smoother):
         self.has_several_terms = self.equations.terms > 1
         self.n_points = self.capacity = problem.screening.n_points.astype(float)
         self.stiff = problem.stiff
-        lightest, heaviest = weight_range(self.loss.weights)
-        light = self.stiff.choose(jnp.minimum(lightest / heaviest, 1), jnp.ones(1))
+        # The light points of a stiff series set how small a misfit or a strength still matters.
+        light = self.stiff.choose(lightest_share(self.loss.weights), jnp.ones(1))
         self.least_misfit = LEAST_RELATIVE_MISFIT * light * lax.stop_gradient(self.first.deviance)
         self.range = self.equations.strength_range(self.first.gram, self.known_scale)
         self.upper = self.range.upper[self.chosen]
-        self.lower = self.range.lower[self.chosen]
-        self.lower += jnp.maximum(jnp.log(light), -_LOG_WEIGHT_RANGE)[None]
+        self.lower = self.range.lower[self.chosen] + jnp.log(light)[None]
         self.log_unit = self.equations.log_unit[self.chosen]
         self.given = problem.strength + jnp.zeros_like(self.range.lower)
 

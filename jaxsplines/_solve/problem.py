@@ -30,15 +30,15 @@ from jaxsplines._solve.model import Inputs, Model, Optimum
 from jaxsplines._solve.rank import Factorisation, factor_with_bridge, rank_of
 from jaxsplines._solve.reweighting import Reweighting
 from jaxsplines._solve.row_problem import RowProblem
-from jaxsplines._solve.row_rounding import rounding_error
+from jaxsplines._solve.sensitivity import error_from_x, error_of_rows
 from jaxsplines._solve.stiff import Stiff
 
 # Each gains at least two digits, even at the condition where a series counts as singular.
 _REFINEMENTS = 4
 # A last refinement above this share of the unknowns shows that they still lack digits.
 _LARGEST_CORRECTION = 1e-5
-# Beyond this condition, the points lie so close that their rounding to float32 shows in the curve.
-_COARSE_CONDITION = 1e8
+# Beyond this condition, the rounding of x to float32 may show in the curve.
+_SUSPECT_CONDITION = 1e4
 # How many series are refined together.
 _GROUP = Tuned(cpu=16, accelerator=4096)
 
@@ -77,7 +77,7 @@ def edf_of(prior: Prior, inverse: Inverse, gram: Array, rank: Array) -> Array:
 def _overshoots(model: Model, unknowns: Array, spread: Array, dtype: DTypeLike) -> Array:
     """Whether the unknowns are so far beyond y's spread that `dtype` cannot hold the fit."""
     bound = largest_overshoot(model.degree, dtype) * spread
-    return ~(largest_row(jnp.abs(unknowns)) <= bound) & model.family.is_quadratic
+    return ~(largest_row(jnp.abs(unknowns)) <= bound)
 
 
 def solve_rows(dtype: DTypeLike, problem: RowProblem) -> Solution:
@@ -85,7 +85,7 @@ def solve_rows(dtype: DTypeLike, problem: RowProblem) -> Solution:
     fit = problem.solve()
     unknowns, deficient = problem.unknowns(fit), problem.deficient(fit)
     model, spread = problem.model, problem.model.spread(problem.inputs)
-    shifted = rounding_error(problem, fit, dtype) > VISIBLE_ERROR * spread
+    shifted = error_of_rows(problem, fit, dtype) > VISIBLE_ERROR * spread
     swings = _overshoots(model, unknowns, spread, dtype)
     status = fit.status | flag(deficient, Status.RANK_DEFICIENT)
     doubt = Status.COARSE_X if jnp.dtype(dtype) == jnp.float32 else Status.ILL_CONDITIONED
@@ -138,8 +138,8 @@ class Problem:
         status |= flag(~deficient & inexact, Status.ILL_CONDITIONED)
 
         if jnp.dtype(dtype) == jnp.float32:
-            status |= flag(
-                (status == 0) & (factored.condition > _COARSE_CONDITION), Status.COARSE_X
+            status |= self._flag_coarse_x(
+                inverse, state, (status == 0) & (factored.condition > _SUSPECT_CONDITION)
             )
 
         unknowns = jnp.where(self.failed[None], 0, state[0])
@@ -165,11 +165,8 @@ class Problem:
     ) -> tuple[Array, Array]:
         """Refine the series that need it, and tell which may still miss the promised accuracy."""
         equations, prior = self.equations, factored.prior
-        # What the fit explains of y's sum of squares is a lower bound on it, and costs no pass.
-        explained = (state[0] * self.first.score).sum(axis=0)
         waiting = ~(factored.condition < largest_condition(dtype)) | factored.bridged
-        least_spread = jnp.sqrt(divide_or_zero(explained, self.screening.total_weight))
-        waiting |= _overshoots(self.model, state[0], least_spread, dtype)
+        waiting |= _overshoots(self.model, state[0], self._least_spread(state[0]), dtype)
         waiting &= converged & ~self.failed
 
         def refine() -> tuple[Array, Array]:
@@ -190,6 +187,20 @@ class Problem:
             return jnp.where(waiting[None, None], refined, state), waiting & inexact
 
         return lax.cond(waiting.any(), refine, lambda: (state, waiting))
+
+    def _least_spread(self, unknowns: Array) -> Array:
+        """A lower bound on the model's spread that costs no pass: what the fit explains of it."""
+        if not self.model.family.is_quadratic:
+            return self.model.spread(self.inputs)
+        explained = (unknowns * self.first.score).sum(axis=0)
+        return jnp.sqrt(divide_or_zero(explained, self.screening.total_weight))
+
+    def _flag_coarse_x(self, inverse: Inverse, state: Array, suspect: Array) -> Array:
+        def confirmed() -> Array:
+            error = error_from_x(self.model, self.inputs, self.screening, inverse, state)
+            return suspect & (error > VISIBLE_ERROR * self.model.spread(self.inputs))
+
+        return flag(lax.cond(suspect.any(), confirmed, lambda: suspect), Status.COARSE_X)
 
     def _score_where(self, waiting: Array, unknowns: Array) -> Array:
         """The score of the series that are `waiting`, a small group of them at a time."""

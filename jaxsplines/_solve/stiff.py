@@ -41,14 +41,19 @@ def weight_range(weights: Array) -> list[Array]:
     )
 
 
+def lightest_share(weights: Array) -> Array:
+    """The least positive weight of each series over its greatest, kept from 1e-30 to 1."""
+    lightest, heaviest = weight_range(weights)
+    return jnp.clip(lightest / heaviest, 1e-30, 1)
+
+
 def _elements(inputs: Inputs, size: int) -> int:
     """About how many numbers the rows of one series hold."""
     return (inputs.points.y.shape[1] + 4 * size) * size
 
 
 def has_light_points(weights: Array) -> Array:
-    lightest, heaviest = weight_range(weights)
-    return lightest < _LIGHT * heaviest
+    return lightest_share(weights) < _LIGHT
 
 
 def _by_weights(inputs: Inputs, equations: Equations, gram: Callable[[], Array]) -> Array:

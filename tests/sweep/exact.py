@@ -184,7 +184,7 @@ def solve(space, y, weights, lam=0.0, family="gaussian", increasing=False, start
             rss = sum(w * (a - b) ** 2 for w, a, b in zip(weights, y, links, strict=True))
             misfit = rss + sum(weight * _dot(row, coefficients) ** 2 for weight, row in prior)
             return Answer(coefficients, np.array(links, float), float(rss), misfit, equations, data)
-        if family != "gaussian" and max(map(abs, links)) > 200:
+        if family != "gaussian" and max(map(abs, links)) > 1e5:
             break
     return None
 

@@ -25,6 +25,7 @@ class Road(NamedTuple):
     """Or "points" for one at each x, or "fitted" for the fit's own."""
     increasing: bool = False
     reml: bool = False
+    free_knots: int = 0
 
 
 def _in_basis(fitter, basis=js.BSplineBasis, lam=False, **options):
@@ -93,7 +94,10 @@ ROADS = {
     "additive": Road(_additive),
     "select": Road(_selected, knots="fitted"),
     "free knots": Road(
-        _in_basis(js.fit_free_knots, lambda _: js.BSplineBasis(1, 1)), degree=1, knots="fitted"
+        _in_basis(js.fit_free_knots, lambda _: js.BSplineBasis(1, 1)),
+        degree=1,
+        knots="fitted",
+        free_knots=1,
     ),
 }
 
@@ -146,7 +150,7 @@ def _verdict(road, seed, status, lam, edf, rss, links, knots):
     space, links = _space(seed, knots, road.degree, road.ends), links[: len(data.x)]
     y, start = (
         _response(data, road.family),
-        None if gaussian else np.nan_to_num(links).clip(-99, 99),
+        None if gaussian else np.nan_to_num(links).clip(-1e4, 1e4),
     )
     answer = exact.solve(space, y, data.weights, lam, road.family, road.increasing, start)
     if answer is None:
@@ -157,7 +161,7 @@ def _verdict(road, seed, status, lam, edf, rss, links, knots):
     spread = max(spread, np.abs(answer.fitted - centre).max() / 3)
     misses = np.abs(links - answer.fitted) - 2 * np.finfo(links.dtype).eps * np.abs(answer.fitted)
     freedom = len(y) - answer.leverages().sum()
-    errors = [abs(len(y) - edf - freedom)]
+    errors = [abs(len(y) - edf + road.free_knots - freedom)]
     if gaussian and freedom > 0.5:
         errors.append(abs(rss / answer.rss - 1))
     if road.reml and 0 < lam < np.inf and not status & js.Status.INTERPOLATES:

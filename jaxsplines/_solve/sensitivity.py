@@ -1,7 +1,8 @@
-"""Estimate how far rounding can move the fit of a stiff series.
+"""Estimate how far rounding can move a fit at its points.
 
-Heavy points that lie close together and disagree pull hard against each other, so the last digit
-of their x can decide the curve. The design is perturbed by its rounding, to first order.
+Points that lie close together and disagree pull hard against each other. If little else holds the
+curve there, the last digit of their x can decide it. Each estimate is the first-order effect of
+errors that have the size of that rounding, and random signs.
 """
 
 import jax
@@ -11,16 +12,34 @@ from jax.typing import DTypeLike
 
 from jaxsplines._backend.arithmetic import einsum
 from jaxsplines._backend.tangents import change_in
+from jaxsplines._data.points import Screening
 from jaxsplines._linalg.gram_schmidt import NOISE
-from jaxsplines._solve.model import Inputs
+from jaxsplines._solve.equations import Inverse
+from jaxsplines._solve.model import Inputs, Model
 from jaxsplines._solve.row_problem import RowFit, RowProblem
 
 # Knuth's multiplier, which spreads the low bits of a number over all of them.
 _SCRAMBLER = 6364136223846793005
 
 
-def rounding_error(problem: RowProblem, fit: RowFit, dtype: DTypeLike) -> Array:
-    """`(series,)`: about the most by which a fitted value may be off, if x is held in `dtype`."""
+def error_from_x(
+    model: Model, inputs: Inputs, screening: Screening, inverse: Inverse, state: Array
+) -> Array:
+    """`(series,)`: about the largest error of a fitted value, if x was rounded to float32."""
+    changes = model.changes_in_x(inputs, _rounding)
+    push = model.direct_score_change(inputs, screening, state[0], changes)
+    loss = model.loss(inputs, screening)
+
+    def curve(arguments: tuple[Inputs, Array]) -> Array:
+        return model.loss(arguments[0], screening).design.values(arguments[1].T)
+
+    step = inverse.corrected(jnp.zeros_like(state), push)[0]
+    errors = change_in(curve, (inputs, state[0].T), (changes, step.T))
+    return jnp.where(loss.weights > 0, jnp.abs(errors), 0).max(axis=1)
+
+
+def error_of_rows(problem: RowProblem, fit: RowFit, dtype: DTypeLike) -> Array:
+    """The same for stiff series, in which the rounding of float64 can show too."""
     design, factors = problem.design, fit.factors
     errors = jnp.where(
         design != 0, NOISE / 4 * _noise(lax.bitcast_convert_type(design, jnp.int64)), 0
@@ -46,13 +65,14 @@ def _change_from_rounded_x(problem: RowProblem) -> Array:
     def design(inputs: Inputs) -> Array:
         return jax.vmap(model.design(inputs, used).values, 0, 1)(problem.identity)
 
-    def rounding(x: Array) -> Array:
-        # Points that are tied now may not have been before they were rounded.
-        noise = _noise(lax.broadcasted_iota(jnp.int64, x.shape, 1) + 1)
-        return jnp.where(jnp.isfinite(x), noise * jnp.abs(x) * float(jnp.finfo(jnp.float32).eps), 0)
-
-    change = change_in(design, problem.inputs, model.changes_in_x(problem.inputs, rounding))
+    change = change_in(design, problem.inputs, model.changes_in_x(problem.inputs, _rounding))
     return jnp.where(used[:, None], change, 0)
+
+
+def _rounding(x: Array) -> Array:
+    # Points that are tied now may not have been before they were rounded.
+    noise = _noise(lax.broadcasted_iota(jnp.int64, x.shape, 1) + 1)
+    return jnp.where(jnp.isfinite(x), noise * jnp.abs(x) * float(jnp.finfo(jnp.float32).eps), 0)
 
 
 def _noise(keys: Array) -> Array:
