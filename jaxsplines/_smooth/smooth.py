@@ -11,8 +11,9 @@ from jaxsplines._fit.task import prepare
 from jaxsplines._results.estimate import CurveEstimate
 from jaxsplines._results.fit import Fit
 from jaxsplines._results.response import as_response
+from jaxsplines._smooth.default_knots import flags_at_zero_lam, with_default_knots
 from jaxsplines._smooth.exact_estimate import smooth_exactly
-from jaxsplines._solve.cones import Constraint
+from jaxsplines._solve.cones import Constraint, check_constraint
 from jaxsplines._solve.criteria import Criterion
 from jaxsplines._solve.families import FamilyName, as_family
 from jaxsplines._solve.lam_search import Smoothness
@@ -20,11 +21,6 @@ from jaxsplines._solve.roughness import PenaltyKind, Roughness
 from jaxsplines._solve.spline_model import has_free_level
 from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.natural import NaturalBasis
-
-# A constraint needs a basis. By default it has a knot at every point up to 100 of them, and ever
-# fewer for each point beyond.
-_KNOTS_PER_FOURTH_ROOT = 32
-_MOST_KNOTS = 256
 
 
 def smooth(
@@ -87,8 +83,6 @@ def smooth(
     positions, values, weights = as_samples(x, y, weights)
     settings = {"edf" if lam is None else "lam": np.empty((*smoothness.batch_shape, 0))}
     values = with_rank(values, len(batch_shape(x=positions, y=values, weights=weights, **settings)))
-    if basis is None and constraint is not None:
-        basis = _default_basis(positions.shape[-1])
     free_level = has_free_level(distribution, constraint, Roughness(penalty, order))
     task = prepare(
         positions,
@@ -99,7 +93,7 @@ def smooth(
         free_level=free_level,
     )
     estimate: CurveEstimate
-    if basis is None:
+    if basis is None and constraint is None:
         if (penalty, order) != ("derivative", 2):
             raise ValueError(
                 f"penalty={penalty!r} with order={order!r} needs a basis, such as "
@@ -113,13 +107,15 @@ def smooth(
             raise ValueError(
                 f'criterion="loocv" needs Gaussian errors. For {family!r} use "reml" or "gcv".'
             )
+        counts = interpolating = None
+        if basis is None and constraint is not None:
+            check_constraint(constraint, task.space)
+            task, counts, interpolating = with_default_knots(task, constraint, smoothness.lam)
         task = replace(task, basis=task.basis.with_linear_tails())
-        roughness = Roughness.checked(task.space, penalty, order)
-        estimate = fit_in_basis(task, distribution, constraint, (roughness, smoothness))
+        smoothing = Roughness.checked(task.space, penalty, order), smoothness
+        estimate = fit_in_basis(task, distribution, constraint, smoothing, knot_counts=counts)
+        if interpolating is not None and smoothness.lam is not None:
+            status = flags_at_zero_lam(estimate.status, smoothness.lam.mantissa, interpolating)
+            estimate = replace(estimate, status=status)
     report(estimate.status)
     return Fit(estimate)
-
-
-def _default_basis(length: int) -> Basis:
-    thinned = round(_KNOTS_PER_FOURTH_ROOT * length**0.25)
-    return NaturalBasis(min(max(length - 2, 0), thinned, _MOST_KNOTS))
