@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxsplines._backend.arithmetic import lookup
 from jaxsplines._backend.sorting import first_of_each, sort_rows
 from jaxsplines._bspline.tails import Tails, onto_domain
-from jaxsplines._data.arrays import AnyArray
+from jaxsplines._data.arrays import AnyArray, with_rank
 from jaxsplines._data.status import Status, flag
 
 KnotPlacement: TypeAlias = Literal["quantile", "uniform"]
@@ -35,15 +35,19 @@ def data_range(x: Array, weights: Array) -> Array:
     return jnp.where(jnp.isfinite(ends), ends, jnp.nan)
 
 
-def _steps(count: int | AnyArray, slots: int | None) -> AnyArray:
-    """Count from 1 to `count`. A traced count needs `slots`; spare ones repeat the last step."""
-    return np.arange(1, count + 1) if slots is None else jnp.minimum(jnp.arange(slots) + 1, count)
+def _steps(count: int | AnyArray, slots: int | None, rank: int) -> AnyArray:
+    """Count from 1 to `count`, behind `rank` axes.
+
+    An array of counts needs `slots`, and the spare ones repeat its last step.
+    """
+    steps = with_rank(np.arange(1, (count if slots is None else slots) + 1), rank)
+    return steps if slots is None else jnp.minimum(steps, count)
 
 
 def uniform_knots(count: int | Array, domain: Array, slots: int | None = None) -> Array:
     """Place `count` knots that divide each `(..., 2)` domain evenly. It may be a NumPy array."""
     lower, upper = domain[..., :1], domain[..., 1:]
-    steps = _steps(count, slots)[(None,) * (domain.ndim - 1)]
+    steps = _steps(count, slots, domain.ndim - 1)
     return lower + (upper - lower) * steps.astype(domain.dtype) / (count + 1)
 
 
@@ -66,7 +70,7 @@ def quantile_knots(
         x = jnp.where(jnp.isfinite(x), onto_domain(domain, Tails("periodic"), jnp.nan_to_num(x)), x)
     counted = usable(x, weights) & (x >= domain[:, :1]) & (x <= domain[:, 1:])
     ordered = sort_rows(jnp.where(counted, x, jnp.inf))
-    steps = _steps(count, slots)[None]
+    steps = _steps(count, slots, 1)
     knots = _quantiles(ordered, steps, count + 1)
     valid = jnp.isfinite(domain).all(axis=1, keepdims=True)
     domain = jnp.where(valid, domain, 0)
