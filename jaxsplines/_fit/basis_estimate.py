@@ -13,7 +13,7 @@ from jaxsplines._backend.series_map import map_series
 from jaxsplines._data.arrays import PyTree, with_rank
 from jaxsplines._data.points import Data
 from jaxsplines._data.pytrees import pytree, static
-from jaxsplines._data.status import Status, merge
+from jaxsplines._data.status import Status, flag, merge
 from jaxsplines._fit.task import Outcome, Task
 from jaxsplines._results.estimate import CurveEstimate
 from jaxsplines._solve.cones import Constraint, check_constraint, flag_jumps
@@ -86,7 +86,11 @@ class BasisEstimate(CurveEstimate):
     def _problem(self) -> tuple[SplineModel, Inputs, Array, Array]:
         model = SplineModel(self.family, self.basis.space, self.roughness, self.constraint)
         inputs = _inputs(model, self.require_data("points"), self.basis, self.lam)
-        return model, inputs, self.coefficients, self.status
+        status = self.status
+        if self.constraint and self.knot_counts is not None and self.lam is not None:
+            # The default knots of a constrained interpolant outnumber its points, with no flag.
+            status |= flag(self.lam.mantissa == 0, Status.RANK_DEFICIENT)
+        return model, inputs, self.coefficients, status
 
 
 class _Flags(NamedTuple):

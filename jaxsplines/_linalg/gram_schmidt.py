@@ -76,11 +76,13 @@ def orthogonalise(
     padded, gauge = (pad_axis(a, 0, size, axis=1)[:, None] for a in (weights, gauge))
     eligible = pad_axis(~held, 0, 1, axis=1)
 
-    def cleaned(matrix: Array) -> Array:
-        fixed = lax.stop_gradient(matrix)
-        noise = NOISE * jnp.abs(fixed[..., rows:]).max(axis=2, keepdims=True)
-        is_row = (jnp.arange(rows + size) < rows)[None, None]
-        return matrix - jnp.where(is_row & (jnp.abs(fixed) < noise), fixed, 0)
+    def cleaned(matrix: Array, done: Array) -> Array:
+        """Clear the rows that are used up. Clearing part of a row would make a new one."""
+        fixed, left = lax.stop_gradient(matrix), ~done[..., None]
+        small = jnp.abs(fixed) < NOISE * jnp.abs(fixed[..., rows:]).max(axis=2, keepdims=True)
+        used_up = (small | ~left | ~eligible[..., None]).all(axis=1, keepdims=True)
+        used_up &= (jnp.arange(rows + size) < rows)[None, None]
+        return matrix - jnp.where(used_up & small & left, fixed, 0)
 
     def step(carry: tuple[Array, Array, Array], _: None) -> tuple[tuple[Array, ...], None]:
         matrix, done, dependent = carry
@@ -94,10 +96,10 @@ def orthogonalise(
         done |= chosen
         ratios = _projections(padded, pivot, matrix)
         ratios = jnp.where(done | ~chosen.any(axis=1, keepdims=True), 0, ratios)
-        return (cleaned(matrix - ratios[..., None] * pivot), done, dependent), None
+        return (cleaned(matrix - ratios[..., None] * pivot, done), done, dependent), None
 
     none = jnp.zeros_like(start[..., 0], bool)
-    (matrix, _, dependent), _ = lax.scan(step, (cleaned(start), none, none), length=size)  # type: ignore[arg-type]
+    (matrix, _, dependent), _ = lax.scan(step, (cleaned(start, none), none, none), length=size)  # type: ignore[arg-type]
     columns, multiples = matrix[..., :rows], matrix[..., rows:]
     parts = columns[:, :-1], multiples[:, :-1], dependent[:, :-1], held, weights
     return Orthogonalised(*parts, residuals=columns[:, -1], solution=-multiples[:, -1])

@@ -26,7 +26,7 @@ _KNOTS_PER_FOURTH_ROOT = 32
 _MOST_KNOTS = 256
 # To interpolate, each gap gets two more knots, at this share of it from its ends. A monotone
 # curve can then pass through any monotone points. A convex one has to turn close to each.
-_INSET, _CONVEX_INSET = 1 / 3, 1 / 64
+_INSET, _CONVEX_INSET = 1 / 3, 1 / 8
 
 
 class DefaultKnots(NamedTuple):

@@ -163,7 +163,9 @@ def _verdict(road, seed, status, lam, edf, rss, links, knots):
     freedom = len(y) - answer.leverages().sum()
     errors = [abs(len(y) - edf + road.free_knots - freedom)]
     if gaussian and freedom > 0.5:
-        errors.append(abs(rss - answer.rss) / (answer.rss + 1e-12 * np.median(data.weights) * y.var()))
+        errors.append(
+            abs(rss - answer.rss) / (answer.rss + 1e-12 * np.median(data.weights) * y.var())
+        )
     if road.reml and 0 < lam < np.inf and not status & js.Status.INTERPOLATES:
         scores = [exact.reml(space, y, data.weights, lam * step) for step in (1, 0.5, 2)]
         errors.append(scores[0] - min(scores))
