@@ -38,8 +38,6 @@ _LOG_FAINTEST = -16.0
 _ZERO, _INFINITE = 1e-60, 1e60
 # The bands are a difference of two covariances, which grow as the strength falls.
 _LEAST_BAND_STRENGTH = 1e-8
-# A residual below this share of y is rounding.
-_ROUNDING = 1e-13
 # The middle of the search, as seen from its top.
 _LOG_PROBE = -22.0
 
@@ -84,12 +82,15 @@ class ExactSmoother(Smoother):
     def evidence(self, strength: Array) -> Evidence:
         noise, stiff = _noise(strength[0]), self.stiff
         misfit, log_determinant = kalman.evidence(self.steps, noise)
+
+        def from_residuals() -> Array:
+            # The filter's own sum cancels when the curve goes through heavy points.
+            _, weights, y = self.steps
+            exact = (weights * y * kalman.residuals(self.steps, noise)[0]).sum(axis=0)
+            return jnp.where(stiff, exact, misfit)
+
         if stiff is not None:
-            misfit = lax.cond(
-                stiff.any(),
-                lambda: jnp.where(stiff, kalman.misfit_of_innovations(self.steps, noise), misfit),
-                lambda: misfit,
-            )
+            misfit = lax.cond(stiff.any(), from_residuals, lambda: misfit)
         return Evidence(misfit, log_determinant)
 
     def for_search(self) -> Smoother:
@@ -130,11 +131,8 @@ class ExactSmoother(Smoother):
             return none
 
         def by_pull() -> Array:
-            before, after = kalman.from_both_sides(self.steps, _noise(strength))
-            every = before.observed(weights, y).joined(after)
-            rate = divide_or_zero(1, every.determinant)
-            residuals = jnp.abs(y - rate * every.scaled_state()[0])
-            pulls = weights * jnp.where(residuals > _ROUNDING * jnp.abs(y), residuals, 0)
+            residuals, every = kalman.residuals(self.steps, _noise(strength))
+            pulls, rate = weights * jnp.abs(residuals), divide_or_zero(1, every.determinant)
             loosest = jnp.where(weights > 0, every.slope * rate, 0).max(axis=0, keepdims=True)
             turned = (pulls * jnp.sqrt(every.level * rate * loosest)).T / self.grid.spacing[:, None]
             return jnp.where(stiff[:, None], turned, 0)

@@ -34,6 +34,7 @@ T = TypeVar("T")
 _MOST_STEPS = 2048
 # A running product is scaled down beyond this, well before it could overflow float64.
 _RESCALE_ABOVE = 2.0**400
+_ROUNDING = 2.0**-48
 
 
 class Steps(NamedTuple):
@@ -137,20 +138,17 @@ def evidence(steps: Steps, noise: Array) -> Evidence:
     return Evidence(constant - explained, log_shrink + log_last)
 
 
-def misfit_of_innovations(steps: Steps, noise: Array) -> Array:
-    """The misfit of `evidence`, as a sum of squared errors of prediction.
+def residuals(steps: Steps, noise: Array) -> tuple[Array, Information]:
+    """Return y less the curve, and the information of all points.
 
-    It stores a pass, but does not cancel when the curve goes through heavy points.
+    A residual is a share of what the other points miss by, so it keeps its digits at a heavy point.
     """
-    before, (_, weight, y) = _from_one_side(steps, noise), steps
-    # Until there are two distinct x, earlier points predict only a tie.
-    tied = before.slope == 0
-    precision = jnp.where(tied, before.level, divide_or_zero(before.determinant, before.slope))
-    pull = jnp.where(
-        tied, before.level_pull, divide_or_zero(before.scaled_state()[0], before.slope)
-    )
-    error = y - divide_or_zero(pull, precision)
-    return (divide_or_zero(weight * precision, weight + precision) * error**2).sum(axis=0)
+    before, after = from_both_sides(steps, noise)
+    others = before.joined(after)
+    every, predicted = others.observed(steps.weight, steps.y), others.scaled_state()[0]
+    miss = steps.y * others.determinant - predicted
+    miss = jnp.where(jnp.abs(miss) > _ROUNDING * jnp.abs(predicted), miss, 0)
+    return divide_or_zero(miss, every.determinant), every
 
 
 def from_both_sides(steps: Steps, noise: Array) -> tuple[Information, Information]:

@@ -109,6 +109,9 @@ class BandedEquations(Equations):
     def inflated(self, gram: Array, share: float) -> Array:
         return banded.add(gram, share * gram[:, :1])
 
+    def diagonal(self, gram: Array) -> Array:
+        return gram[:, 0]
+
     def scales(self, gram: Array) -> Array:
         return largest_row(gram[:, :1])
 

@@ -117,8 +117,11 @@ class DenseEquations(Equations):
     def inflated(self, gram: Array, share: float) -> Array:
         return gram * (1 + share * np.eye(len(self.idle))[None])
 
+    def diagonal(self, gram: Array) -> Array:
+        return dense.diagonal(gram).T
+
     def scales(self, gram: Array) -> Array:
-        diagonals = self.by_term(lax.stop_gradient(dense.diagonal(gram).T))
+        diagonals = self.by_term(lax.stop_gradient(self.diagonal(gram)))
         return jnp.stack([diagonal.max(axis=0) for diagonal in diagonals])
 
     def bridge(self, weights: Array) -> Array:

@@ -109,6 +109,10 @@ class Equations(abc.ABC):
         """The Gram matrix with this share added to its diagonal."""
 
     @abc.abstractmethod
+    def diagonal(self, gram: Array) -> Array:
+        """`(size, series)`."""
+
+    @abc.abstractmethod
     def scales(self, gram: Array) -> Array:
         """`(terms, series)`: the largest diagonal entry of each term, with no gradient."""
 

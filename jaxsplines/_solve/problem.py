@@ -38,7 +38,7 @@ _REFINEMENTS = 4
 # A last refinement above this share of the unknowns shows that they still lack digits.
 _LARGEST_CORRECTION = 1e-5
 # Beyond this condition, the rounding of x to float32 may show in the curve.
-_SUSPECT_CONDITION = 1e4
+_SUSPECT_CONDITION = 1e5
 # How many series are refined together.
 _GROUP = Tuned(cpu=16, accelerator=4096)
 
@@ -138,9 +138,7 @@ class Problem:
         status |= flag(~deficient & inexact, Status.ILL_CONDITIONED)
 
         if jnp.dtype(dtype) == jnp.float32:
-            status |= self._flag_coarse_x(
-                inverse, state, (status == 0) & (factored.condition > _SUSPECT_CONDITION)
-            )
+            status |= self._flag_coarse_x(factored, inverse, state, status == 0)
 
         unknowns = jnp.where(self.failed[None], 0, state[0])
         parts = self.inputs, self.screening, self.loss, equations, prior, unknowns, deficient
@@ -195,7 +193,14 @@ class Problem:
         explained = (unknowns * self.first.score).sum(axis=0)
         return jnp.sqrt(divide_or_zero(explained, self.screening.total_weight))
 
-    def _flag_coarse_x(self, inverse: Inverse, state: Array, suspect: Array) -> Array:
+    def _flag_coarse_x(
+        self, factored: Factorisation, inverse: Inverse, state: Array, unflagged: Array
+    ) -> Array:
+        # The condition takes no account of a B-spline that its points barely reach.
+        diagonal = self.equations.diagonal(self.first.gram)
+        imbalance = largest_row(diagonal) * largest_row(divide_or_zero(1, diagonal))
+        suspect = unflagged & ~self.failed & (factored.condition * imbalance > _SUSPECT_CONDITION)
+
         def confirmed() -> Array:
             error = error_from_x(self.model, self.inputs, self.screening, inverse, state)
             return suspect & (error > VISIBLE_ERROR * self.model.spread(self.inputs))
