@@ -17,7 +17,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
+from jax.export import is_symbolic_dim
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
 
@@ -31,6 +34,8 @@ T = TypeVar("T")
 TILE = Tuned(cpu=2**16, accelerator=2**26)
 # A tile is a multiple of this many series, so that vector instructions leave no remainder.
 _VECTOR_LANES = 16
+# The series in a tile, if a program is exported for batches of any size.
+_TILE_OF_ANY_BATCH = Tuned(cpu=64, accelerator=4096)
 
 
 class Tiling(TypedDict):
@@ -65,6 +70,11 @@ def map_series(
     """
     make_room_to_compile()
     leaves, tree = jax.tree.flatten(args)
+    if any(is_symbolic_dim(size) for leaf in leaves for size in leaf.shape[rank:]):
+        raise ValueError(
+            "Only the number of series may be symbolic, and only if each is fitted alone. "
+            "The points, the knots and a batch with shared=True need known sizes."
+        )
     result_trees = []
 
     def flat_kernel(*tiles: Array) -> list[Array]:
@@ -129,7 +139,10 @@ class _Map:
 
     def tile_length(self, series: int) -> int:
         """Return the series per tile, using the fewest equal tiles that are small enough."""
-        tiles = max(1, math.ceil(series / max(1, TILE() // self.footprint)))
+        longest = max(1, TILE() // self.footprint)
+        if is_symbolic_dim(series):
+            return min(longest, _TILE_OF_ANY_BATCH())
+        tiles = max(1, math.ceil(series / longest))
         length = math.ceil(series / tiles)
         if length > _VECTOR_LANES:
             length += -length % _VECTOR_LANES
@@ -155,17 +168,24 @@ class _Map:
         series = math.prod(batch)
         length = self.tile_length(series)
         traced = self.trace(operands, length)
+        # A batch of unknown size may be shorter than a tile.
+        spare = length if is_symbolic_dim(series) else 0
 
         def flatten(operand: Array) -> Array:
             core = operand.shape[self.rank :]
             if self.is_shared(operand):
                 return operand.reshape(1, *core)
-            return jnp.broadcast_to(operand, batch + core).reshape(series, *core)
+            rows = jnp.broadcast_to(operand, batch + core).reshape(series, *core)
+            if spare:
+                return jnp.concatenate([rows, jnp.broadcast_to(rows[:1], (spare, *core))])
+            return rows
 
         def run_tile(step: Array, results: list[Array]) -> list[Array]:
             # The last tile overlaps its neighbour, which spares a padded copy.
-            start = jnp.minimum(step * length, series - length)
-            tiles = [a if len(a) == 1 else lax.dynamic_slice_in_dim(a, start, length) for a in rows]
+            start = jnp.minimum(step * length, series + spare - length)
+            tiles = [
+                a if a.shape[0] == 1 else lax.dynamic_slice_in_dim(a, start, length) for a in rows
+            ]
             return [
                 lax.dynamic_update_slice_in_dim(whole, part, start, 0)
                 for whole, part in zip(results, jaxpr_as_fun(traced)(*tiles), strict=True)
@@ -176,11 +196,12 @@ class _Map:
             results = jaxpr_as_fun(traced)(*rows)
         else:
             results = [
-                jnp.zeros((series, *part.shape[1:]), part.dtype) for part in traced.out_avals
+                jnp.zeros((series + spare, *part.shape[1:]), part.dtype)
+                for part in traced.out_avals
             ]
-            if series:
+            if series != 0:
                 results = lax.fori_loop(0, -(-series // length), run_tile, results)
-        return [result.reshape(batch + result.shape[1:]) for result in results]
+        return [result[:series].reshape(batch + result.shape[1:]) for result in results]
 
 
 def _abstract_eval(*operands: ShapedArray, call: _Map) -> list[ShapedArray]:
@@ -196,10 +217,13 @@ def _abstract_eval(*operands: ShapedArray, call: _Map) -> list[ShapedArray]:
 def _lower(context: Any, *operands: Any, call: _Map, cpu: bool) -> Any:
     # Types have been checked by now, so the kernel need not track what varies by device.
     plain = [ShapedArray(a.shape, a.dtype) for a in context.avals_in]
+    # An exported program passes its platform and its sizes around, in integers of x64's width.
+    wide = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64))
+    sizes = [stablehlo.convert(wide, size) for size in context.dim_var_values]
     with jax.enable_x64(True), tracing_for(cpu=cpu):
         # A new function each time, or JAX would reuse the other device's trace.
         return mlir.lower_fun(lambda *arrays: call.run(*arrays))(
-            context.replace(avals_in=plain), *operands
+            context.replace(avals_in=plain, dim_var_values=sizes), *operands
         )
 
 

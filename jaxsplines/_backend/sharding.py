@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -33,7 +33,7 @@ def _automatic_sharding(arrays: Sequence[Array], rank: int) -> NamedSharding | N
     mesh = next((mesh for mesh in meshes if mesh.size > 1 and mesh.are_all_axes_auto), None)
     if mesh is None:
         return None
-    batch = np.broadcast_shapes(*(array.shape[:rank] for array in arrays))
+    batch = jnp.broadcast_shapes(*(array.shape[:rank] for array in arrays))
     for count in range(len(mesh.axis_names), 0, -1):
         for axis, length in enumerate(batch):
             if length > 1 and length % math.prod(mesh.axis_sizes[:count]) == 0:

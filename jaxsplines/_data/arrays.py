@@ -193,7 +193,7 @@ def batch_shape(**arrays: AnyArray | None) -> tuple[int, ...]:
     shapes = {name: array.shape for name, array in arrays.items() if array is not None}
     batches = {shape[:-1] for shape in shapes.values()}
     try:
-        return batches.pop() if len(batches) == 1 else np.broadcast_shapes(*batches)
+        return batches.pop() if len(batches) == 1 else jnp.broadcast_shapes(*batches)
     except ValueError:
         listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
         raise ValueError(

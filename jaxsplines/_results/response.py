@@ -82,7 +82,7 @@ def left_out_deviance(family: Family, points: Points, link: Array, leverage: Arr
 def _aligned(values: AnyArray, offset: AnyArray, name: str) -> tuple[AnyArray, AnyArray]:
     offset = as_array(offset, "offset")
     try:
-        rank = max(len(np.broadcast_shapes(values.shape, offset.shape)) - 1, 0)
+        rank = max(len(jnp.broadcast_shapes(values.shape, offset.shape)) - 1, 0)
     except ValueError:
         raise ValueError(
             f"offset has shape {offset.shape} and {name} has shape {values.shape}. Pass one "

@@ -68,7 +68,7 @@ class Smoothness:
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
-        return np.broadcast_shapes(*(np.shape(leaf) for leaf in jax.tree.leaves(self)))
+        return jnp.broadcast_shapes(*(np.shape(leaf) for leaf in jax.tree.leaves(self)))
 
     @property
     def by_criterion(self) -> bool:

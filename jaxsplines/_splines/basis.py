@@ -128,7 +128,7 @@ class Basis(abc.ABC):
     @property
     def batch_shape(self) -> tuple[int, ...]:
         """The shape of the leading axes, along which series have their own positions."""
-        return np.broadcast_shapes(*(leaf.shape[:-1] for leaf in jax.tree.leaves(self)))
+        return jnp.broadcast_shapes(*(leaf.shape[:-1] for leaf in jax.tree.leaves(self)))
 
     def place(self, x: ArrayInput, *, weights: ArrayInput | None = None) -> Self:
         """Fix whichever of the knots and domain are still open.

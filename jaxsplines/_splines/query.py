@@ -1,5 +1,6 @@
 """Prepare the points at which a batch of splines or bases is evaluated."""
 
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -25,7 +26,7 @@ def as_query(
     points = as_array(x, name, dates=True)
     dtype = float_dtype(like) if type(x) is float else float_dtype(like, points)
     try:
-        np.broadcast_shapes(points.shape[:-1], batch)
+        jnp.broadcast_shapes(points.shape[:-1], batch)
     except ValueError:
         raise ValueError(
             f"{name} has shape {points.shape}, but the batch has shape {batch}. Pass "
