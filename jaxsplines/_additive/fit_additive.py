@@ -13,6 +13,7 @@ from jaxsplines._additive.estimate import Rows, solve_additive
 from jaxsplines._additive.model import Table
 from jaxsplines._additive.result import AdditiveFit
 from jaxsplines._additive.terms import Factor, Label, Linear, Penalized, TermSpec, basis_of
+from jaxsplines._backend.settings import own_settings
 from jaxsplines._data.arrays import (
     AnyArray,
     array_module,
@@ -40,6 +41,7 @@ from jaxsplines._solve.families import FamilyName, as_family
 from jaxsplines._splines.basis import Basis
 
 
+@own_settings
 def fit_additive(
     table: Columns,
     y: Column,

@@ -8,6 +8,7 @@ from jax import Array
 from jaxsplines._additive import rows
 from jaxsplines._additive.estimate import AdditiveEstimate
 from jaxsplines._additive.terms import Label, TermKind
+from jaxsplines._backend.settings import own_settings
 from jaxsplines._data.arrays import AnyArray, array_module, whole_number
 from jaxsplines._data.columns import Column, Level
 from jaxsplines._data.pytrees import without_shared_axes
@@ -17,6 +18,7 @@ from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.spline import Spline
 
 
+@own_settings
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Term:
     """One term of an `AdditiveFit`, on the link scale.

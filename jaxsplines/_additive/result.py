@@ -9,6 +9,7 @@ from jaxsplines._additive import rows
 from jaxsplines._additive.estimate import AdditiveEstimate
 from jaxsplines._additive.fitted_term import Term
 from jaxsplines._additive.inference import Comparison, compare, term_lines
+from jaxsplines._backend.settings import own_settings
 from jaxsplines._data.arrays import AnyArray
 from jaxsplines._data.columns import Column, Columns, column_of, value_or_column
 from jaxsplines._data.level import with_level
@@ -21,6 +22,7 @@ from jaxsplines._results.summary import flag_lines, statistics_lines
 from jaxsplines._splines.basis import Basis
 
 
+@own_settings
 @pytree
 class AdditiveFit(BaseFit):
     """Fitted additive models and their statistics, one for each response of a batch.

@@ -25,6 +25,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
 
 from jaxsplines._backend.compiled_code import make_room_to_compile
+from jaxsplines._backend.settings import own_settings
 from jaxsplines._backend.sharding import on_each_shard
 from jaxsplines._backend.tuning import Tuned, on_cpu, tracing_for
 
@@ -159,7 +160,7 @@ class _Map:
         key = tiles, on_cpu()
         if key not in self._traces:
             with jax.enable_x64(True), jax.disable_jit(False), tracing_for(cpu=on_cpu()):
-                self._traces[key] = jax.make_jaxpr(self.kernel)(*tiles)
+                self._traces[key] = own_settings(jax.make_jaxpr(self.kernel))(*tiles)
         return self._traces[key]
 
     def run(self, *operands: Array) -> list[Array]:

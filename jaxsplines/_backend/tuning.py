@@ -33,6 +33,11 @@ class Tuned(NamedTuple):
         return self.cpu if on_cpu() else self.accelerator
 
 
+def size_to_tune_for(size: int) -> int:
+    """A size, or a large one in place of the symbolic size of an exported program."""
+    return 2**20 if jax.export.is_symbolic_dim(size) else size
+
+
 def tracing_for(*, cpu: bool) -> contextlib.AbstractContextManager[None]:
     """Say which kind of device the kernels traced within will run on."""
     return _ON_CPU(cpu)

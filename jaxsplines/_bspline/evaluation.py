@@ -26,7 +26,7 @@ from jaxsplines._backend.arithmetic import (
 from jaxsplines._backend.fusion import materialise
 from jaxsplines._backend.residue import Split, joined, split
 from jaxsplines._backend.series_map import map_series
-from jaxsplines._backend.tuning import for_each_device
+from jaxsplines._backend.tuning import for_each_device, size_to_tune_for
 from jaxsplines._bspline.recursion import (
     bezier_extraction,
     differentiate,
@@ -179,7 +179,7 @@ def _in_domain(
     knot_vector: Array, coefficients: Array, degree: int, x: Array, derivative: int
 ) -> Array:
     shared = math.prod(x.shape[:-1]) == math.prod(knot_vector.shape[:-1]) == 1
-    series = math.prod(coefficients.shape[:-1])
+    series = size_to_tune_for(math.prod(coefficients.shape[:-1]))
     dense = shared and coefficients.shape[-1] <= min(_MOST_DENSE_COLUMNS, series)
     by_span = _by_horner if degree <= _HIGHEST_HORNER_DEGREE else _by_bernstein
     method = _by_matrix_product if dense else by_span

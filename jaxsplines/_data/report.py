@@ -69,7 +69,7 @@ def describe(status: np.ndarray) -> str:
 def report(status: Array, where: str = " in fit.status") -> None:
     """Raise if no series could be fitted, and warn once if any is flagged.
 
-    A fitter calls this directly, so that the warning points at the fitter's caller.
+    The warning points at the caller of the fitter that calls this, past its `own_settings`.
     """
     if is_traced(status) or not status.is_fully_addressable:
         return
@@ -82,7 +82,7 @@ def report(status: Array, where: str = " in fit.status") -> None:
     if (bits & Status.FAILED.value).all():
         raise ValueError(f"No series could be fitted:\n{describe(bits)}")
     count = f"{np.count_nonzero(bits)} of {bits.size} series are" if bits.ndim else "The series is"
-    warnings.warn(f"{count} flagged{where}:\n{describe(bits)}", FitWarning, stacklevel=3)
+    warnings.warn(f"{count} flagged{where}:\n{describe(bits)}", FitWarning, stacklevel=4)
 
 
 @contextlib.contextmanager

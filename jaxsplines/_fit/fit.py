@@ -1,5 +1,6 @@
 """Regression splines: weighted least squares, or maximum likelihood, in a given basis."""
 
+from jaxsplines._backend.settings import own_settings
 from jaxsplines._data.arrays import ArrayInput
 from jaxsplines._data.report import report
 from jaxsplines._data.samples import read_samples
@@ -13,6 +14,7 @@ from jaxsplines._solve.spline_model import has_free_level
 from jaxsplines._splines.basis import Basis
 
 
+@own_settings
 def fit(
     x: ArrayInput,
     y: ArrayInput,

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxsplines._backend.settings import own_settings
 from jaxsplines._bspline.space import Space
 from jaxsplines._data.arrays import (
     ArrayInput,
@@ -43,6 +44,7 @@ _PERFECT_RSS = 1e-11
 _BIC_TIE = 2.0
 
 
+@own_settings
 def fit_adaptive(
     x: ArrayInput,
     y: ArrayInput,

@@ -9,6 +9,7 @@ import optax
 from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import ends_of, where_rows
+from jaxsplines._backend.settings import own_settings
 from jaxsplines._data.arrays import (
     ArrayInput,
     PyTree,
@@ -54,6 +55,7 @@ class _Settings(NamedTuple):
     history: bool
 
 
+@own_settings
 def fit_free_knots(
     x: ArrayInput,
     y: ArrayInput,

@@ -3,6 +3,7 @@
 import jax
 from jax import Array
 
+from jaxsplines._backend.settings import own_settings
 from jaxsplines._bspline.space import Space
 from jaxsplines._data.arrays import ArrayInput
 from jaxsplines._data.points import Points
@@ -18,6 +19,7 @@ from jaxsplines._solve.spline_model import SplineModel
 from jaxsplines._splines.basis import Basis
 
 
+@own_settings
 def knot_loss(
     x: ArrayInput, y: ArrayInput, basis: Basis, *, weights: ArrayInput | None = None
 ) -> Array:

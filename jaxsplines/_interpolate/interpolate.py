@@ -17,6 +17,8 @@ from jaxsplines._backend.arithmetic import ends_of
 from jaxsplines._backend.fusion import materialise
 from jaxsplines._backend.residue import Split, has_more_digits, split
 from jaxsplines._backend.series_map import map_series
+from jaxsplines._backend.settings import own_settings
+from jaxsplines._backend.tuning import size_to_tune_for
 from jaxsplines._bspline.tails import Tails
 from jaxsplines._data.accuracy import largest_overshoot
 from jaxsplines._data.arrays import (
@@ -45,6 +47,7 @@ from jaxsplines._splines.spline import MAX_DEGREE, TAILS, Spline, spline_on_axis
 _ROUNDINGS, _ROUNDINGS_OF_LEVEL = 64, 4
 
 
+@own_settings
 def interpolate(
     x: ArrayInput, y: ArrayInput, *, degree: int = 3, boundary: Boundary = "not-a-knot"
 ) -> Spline:
@@ -79,7 +82,9 @@ def interpolate(
     positions, values = with_rank(positions, rank), with_rank(values, rank)
     axis = Axis.for_points(positions, values, None, dtype).with_rank(rank)
     offsets = axis.offsets(positions, np.float64 if has_more_digits(positions, dtype) else dtype)
-    shared = positions.size == positions.shape[-1] < values.size and _is_complete(values)
+    shared = positions.size == positions.shape[-1] < size_to_tune_for(values.size) and _is_complete(
+        values
+    )
     method = _Interpolation(degree, boundary, shared, dtype)
     packed = (_pack(array, dtype) for array in (offsets, values))
     knot_vector, (coefficients, residue), status = _interpolate(

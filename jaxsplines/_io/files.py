@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsplines._backend.settings import own_settings
 from jaxsplines._data.arrays import is_traced
 from jaxsplines._data.times import is_zoned, zoned
 from jaxsplines._io.file_format import VERSION, Record, check, map_children
@@ -30,6 +31,7 @@ _DAMAGE = (
 )
 
 
+@own_settings
 def save(path: str | os.PathLike[str], result: Any, *, compact: bool = True) -> None:
     """Write a result to a file that this and every later release can `load`.
 
@@ -66,6 +68,7 @@ def save(path: str | os.PathLike[str], result: Any, *, compact: bool = True) -> 
         draft.unlink(missing_ok=True)
 
 
+@own_settings
 def load(path: str | os.PathLike[str]) -> Any:
     """Read what `save` wrote, bit for bit; with x64 off, float64 results become float32.
 

@@ -6,6 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from jaxsplines._additive.result import AdditiveFit
+from jaxsplines._backend.settings import own_settings
 from jaxsplines._data.arrays import AnyArray, ArrayInput, as_array, whole_number
 from jaxsplines._data.columns import Column, Columns
 from jaxsplines._data.status import Status
@@ -25,6 +26,7 @@ _STATISTICS = (
 )
 
 
+@own_settings
 def statistics_table(fit: Fit | AdditiveFit, series: Labels = None) -> Columns:
     """A table with one row a series: its id, its flags by name, and its scalar statistics.
 
@@ -55,6 +57,7 @@ def statistics_table(fit: Fit | AdditiveFit, series: Labels = None) -> Columns:
     return _beside(labels, values).to_native()
 
 
+@own_settings
 def curve_table(
     fit: Fit,
     series: Labels = None,

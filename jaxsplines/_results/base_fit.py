@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 from jax import Array
 
+from jaxsplines._backend.settings import own_settings
 from jaxsplines._data.arrays import BatchIndex, is_traced
 from jaxsplines._data.level import with_level
 from jaxsplines._data.pytrees import select_series
@@ -15,6 +16,7 @@ from jaxsplines._results.estimate import Estimate
 from jaxsplines._results.statistics import Statistics
 
 
+@own_settings
 class BaseFit(abc.ABC):
     """The flags, statistics and residuals of a batch of fits, and indexing it."""
 

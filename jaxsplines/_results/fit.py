@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsplines._backend.settings import own_settings
 from jaxsplines._data.arrays import (
     AnyArray,
     ArrayInput,
@@ -38,6 +39,7 @@ class CompactStatistics(NamedTuple):
     posterior: PyTree
 
 
+@own_settings
 @pytree
 class Fit(BaseFit):
     """Fitted splines and their statistics, one for each series of a batch.

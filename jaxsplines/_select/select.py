@@ -17,6 +17,7 @@ from jax import Array
 
 from jaxsplines._backend.arithmetic import divide_or_zero, safe_sqrt
 from jaxsplines._backend.series_map import map_series
+from jaxsplines._backend.settings import own_settings
 from jaxsplines._data.arrays import (
     AnyArray,
     ArrayInput,
@@ -49,6 +50,7 @@ _LEAST_DIFFERENCE = 1e-8
 _merged = jax.jit(merge)
 
 
+@own_settings
 @pytree
 class Selection:
     """The scores of each candidate on each series, and the choices. `selection[i]` picks series."""
@@ -116,6 +118,7 @@ class Selection:
         return f"Selection({self.criterion} of {len(self.sizes)} candidates, batch shape {shape})"
 
 
+@own_settings
 def select(
     x: ArrayInput,
     y: ArrayInput,

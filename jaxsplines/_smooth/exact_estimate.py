@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxsplines._backend.residue import split
 from jaxsplines._backend.series_map import Tiling, map_series
+from jaxsplines._backend.tuning import size_to_tune_for
 from jaxsplines._data.arrays import PyTree, with_rank
 from jaxsplines._data.points import Data, Points
 from jaxsplines._data.pytrees import pytree, replace
@@ -136,7 +137,7 @@ def _arrange(data: Data) -> tuple[Grid, Array, Array]:
 def _choose_lam(data: Data, grid: Grid, smoothness: Smoothness) -> tuple[Lam, Array]:
     points, count, spectrum = data.points, data.x.shape[-1], None
     rank, dtype = data.rank, data.y.dtype
-    many = data.y.size // count >= max(count, _FEWEST_TABLE_SERIES)
+    many = size_to_tune_for(data.y.size // count) >= max(count, _FEWEST_TABLE_SERIES)
     if smoothness.by_evidence and many and grid.x.size == count and 2 < count <= _MOST_TABLE_POINTS:
         shared = lax.stop_gradient((points.x, points.weights, grid))
         spectrum = map_series(spectrum_of, *shared, rank=rank, dtype=dtype, footprint=count**2)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxsplines._backend.settings import own_settings
 from jaxsplines._data.arrays import ArrayInput, batch_shape, with_rank
 from jaxsplines._data.pytrees import replace
 from jaxsplines._data.report import report
@@ -23,6 +24,7 @@ from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.natural import NaturalBasis
 
 
+@own_settings
 def smooth(
     x: ArrayInput,
     y: ArrayInput,

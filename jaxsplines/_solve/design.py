@@ -18,6 +18,7 @@ from jax import Array, lax
 from jaxsplines._backend.arithmetic import add_rows, einsum, lookup_rows, pad_axis
 from jaxsplines._backend.fusion import materialise
 from jaxsplines._backend.long_series import sum_over_segments
+from jaxsplines._backend.tuning import size_to_tune_for
 from jaxsplines._bspline.space import Space
 from jaxsplines._bspline.spans import find_span
 from jaxsplines._linalg.banded import add_up_band, add_up_vector
@@ -261,7 +262,7 @@ def suits_shared_design(space: Space, points: int, series: int) -> bool:
     """Whether series that share their points and knots should use `SharedDesign`."""
     columns = space.size * (space.width + 1)
     return (
-        series >= _FEWEST_DENSE_SERIES
+        size_to_tune_for(series) >= _FEWEST_DENSE_SERIES
         and columns <= _MOST_DENSE_COLUMNS
         and columns * points <= _MOST_DENSE_ELEMENTS
     )

@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxsplines._backend.series_map import map_series
+from jaxsplines._backend.settings import own_settings
 from jaxsplines._backend.sharding import with_inferred_sharding
 from jaxsplines._bspline.evaluation import dense_rows, extrapolated_values
 from jaxsplines._bspline.placement import (
@@ -57,6 +58,7 @@ class LocalDesign(NamedTuple):
     values: Array
 
 
+@own_settings
 @pytree
 class Basis(abc.ABC):
     """A space of splines, and the functions that span it.

@@ -1,5 +1,6 @@
 """The basis whose functions are B-splines, as in de Boor (1978), A Practical Guide to Splines."""
 
+from jaxsplines._backend.settings import own_settings
 from jaxsplines._bspline.placement import KnotPlacement
 from jaxsplines._bspline.space import Space
 from jaxsplines._data.arrays import ArrayInput, whole_number
@@ -7,6 +8,7 @@ from jaxsplines._data.pytrees import pytree, static
 from jaxsplines._splines.basis import Basis
 
 
+@own_settings
 @pytree
 class BSplineBasis(Basis):
     """Piecewise polynomials, as B-splines.

@@ -5,6 +5,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxsplines._backend.arithmetic import lookup
+from jaxsplines._backend.settings import own_settings
 from jaxsplines._bspline.evaluation import dense_rows, domain_of
 from jaxsplines._bspline.placement import KnotPlacement
 from jaxsplines._bspline.recursion import local_values
@@ -17,6 +18,7 @@ from jaxsplines._splines.basis import Basis
 _CONSTRAINED = 6
 
 
+@own_settings
 @pytree
 class NaturalBasis(Basis):
     """Cubic splines with no curvature at the ends of the domain, and linear beyond them.

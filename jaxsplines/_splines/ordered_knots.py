@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import pad_axis
+from jaxsplines._backend.settings import own_settings
 from jaxsplines._data.arrays import (
     AnyArray,
     ArrayInput,
@@ -17,6 +18,7 @@ from jaxsplines._data.arrays import (
 from jaxsplines._splines.knots import as_domain, check_domain
 
 
+@own_settings
 def ordered_knots(params: ArrayInput, domain: ArrayInput = (0.0, 1.0)) -> Array:
     """Sorted knots within the domain, from any `(..., K)` real parameters.
 
@@ -35,6 +37,7 @@ def ordered_knots(params: ArrayInput, domain: ArrayInput = (0.0, 1.0)) -> Array:
     return _ordered(*(jnp.asarray(array, float_dtype(arrays[0])) for array in arrays))
 
 
+@own_settings
 def unconstrained_knots(knots: ArrayInput, domain: ArrayInput = (0.0, 1.0)) -> Array:
     """The inverse of `ordered_knots`: the parameters of `(..., K)` knots.
 

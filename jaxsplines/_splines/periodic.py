@@ -8,6 +8,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxsplines._backend.series_map import map_series
+from jaxsplines._backend.settings import own_settings
 from jaxsplines._bspline.placement import KnotPlacement
 from jaxsplines._bspline.space import Space, alternating
 from jaxsplines._data.arrays import AnyArray, ArrayInput, is_traced, with_rank
@@ -21,6 +22,7 @@ from jaxsplines._splines.knots import knots_in_period
 from jaxsplines._splines.spline import Spline
 
 
+@own_settings
 @pytree
 class PeriodicBasis(Basis):
     """B-splines wrapped around one period, as smooth there as at any knot.

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxsplines._backend.residue import Split, split_on_host
+from jaxsplines._backend.settings import own_settings
 from jaxsplines._bspline.evaluation import domain_of, in_float64
 from jaxsplines._bspline.recursion import domain_breaks
 from jaxsplines._bspline.tails import Tails
@@ -61,6 +62,7 @@ class Pieces(NamedTuple):
     """`(..., spans, degree + 1)`, lowest power first."""
 
 
+@own_settings
 @pytree
 class Spline(operations.SplineFields):
     """The curve `sum(coefficients[..., j] * B_j(x))`, where B_j are B-splines.

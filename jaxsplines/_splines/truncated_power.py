@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from jaxsplines._backend.arithmetic import ends_of
 from jaxsplines._backend.series_map import map_series
+from jaxsplines._backend.settings import own_settings
 from jaxsplines._bspline.placement import KnotPlacement
 from jaxsplines._bspline.powers import power_coefficients, repeats
 from jaxsplines._bspline.space import Space
@@ -19,6 +20,7 @@ from jaxsplines._solve.roughness import Knots
 from jaxsplines._splines.basis import Basis
 
 
+@own_settings
 @pytree
 class TruncatedPowerBasis(Basis):
     """`1, x, ..., x**degree`, then `max(x - knot, 0)**degree` for each knot.

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsplines._backend.arithmetic import clamp, einsum
+from jaxsplines._backend.settings import own_settings
 from jaxsplines._backend.sharding import with_inferred_sharding
 from jaxsplines._bspline.recursion import refined_coefficients
 from jaxsplines._data.arrays import AnyArray, ArrayInput, whole_number
@@ -19,6 +20,7 @@ from jaxsplines.nn._edge_sums import sum_over_edges
 from jaxsplines.nn._grid import STANDARD, Grid
 
 
+@own_settings
 @pytree
 class KANLayer:
     """`y[o] = sum(weights[i, o] * u[i] + s[i, o](u[i]) for i in inputs)`, with splines s.

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsplines._backend.settings import own_settings
 from jaxsplines._backend.sharding import with_inferred_sharding
 from jaxsplines._bspline.evaluation import evaluate
 from jaxsplines._bspline.recursion import differentiate, refined_coefficients
@@ -41,6 +42,7 @@ _LEAST_SLOPE = 1e-4
 _JITTER = 0.1
 
 
+@own_settings
 @pytree
 class LearnableSpline:
     """A spline that is applied to each element of x, and whose coefficients are parameters.

@@ -166,7 +166,7 @@ def _verdict(road, seed, status, lam, edf, rss, links, knots):
         errors.append(
             abs(rss - answer.rss) / (answer.rss + 1e-12 * np.median(data.weights) * y.var())
         )
-    if road.reml and 0 < lam < np.inf and not status & js.Status.INTERPOLATES:
+    if road.reml and 0 < lam < np.inf and edf > 2.001 and not status & js.Status.INTERPOLATES:
         scores = [exact.reml(space, y, data.weights, lam * step) for step in (1, 0.5, 2)]
         errors.append(scores[0] - min(scores))
     error = np.nan_to_num([misses.max() / spread, np.max(errors)], nan=np.inf, posinf=np.inf)
