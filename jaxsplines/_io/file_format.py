@@ -21,7 +21,7 @@ _DECLARATIONS = {
         placement linear_tails""",
     "fit": """method basis status[] edf[] n_points[] coefficients[bsplines] residue[bsplines]
         level[3] knot_counts[] data family penalty lam constraint binding[size] history
-        shared_modes[knots,knots] curve sums loocv[] posterior""",
+        shared_modes[knots,knots] curve sums loocv[] posterior knot_profile[knots,2,7]""",
     "additive_fit": """terms status[] edf[] n_points[] coefficients[total] spread[rows,total]
         level[3] term_edf[terms] data family sums loocv[] offset_column""",
     "term": "name kind levels basis penalty lam x[points]",

@@ -91,6 +91,7 @@ def _convert(name: str, fields: Node, arrays: Arrays) -> Node:
             fields["data"] = data and _record("data", data, {"offset": offset})
             fields["level"] = _no_level(fields["status"], arrays)
             kept = take("kept") or dict.fromkeys(("sums", "loocv", "posterior"))
+            fields["knot_profile"] = None
             return _record("fit", _FIT_DEFAULTS, take("estimator"), kept, fields)
         case "AdditiveFit":
             return _additive_fit(fields | {"level": _no_level(fields["status"], arrays)})

@@ -12,12 +12,13 @@ from jaxsplines._backend.settings import own_settings
 from jaxsplines._data.arrays import (
     AnyArray,
     ArrayInput,
+    BatchIndex,
     PyTree,
     array_module,
     is_traced,
     whole_number,
 )
-from jaxsplines._data.pytrees import pytree, remembered, without_shared_axes
+from jaxsplines._data.pytrees import pytree, remembered, select_series, without_shared_axes
 from jaxsplines._data.samples import as_offset
 from jaxsplines._results import response, statistics
 from jaxsplines._results.base_fit import BaseFit
@@ -37,6 +38,7 @@ class CompactStatistics(NamedTuple):
     sums: Sums
     loocv: Array
     posterior: PyTree
+    knot_profile: Array | None
 
 
 @own_settings
@@ -208,8 +210,14 @@ class Fit(BaseFit):
         return "\n".join(statistics_lines(self, name, ("n_knots", "edf", "lam")) + flag_lines(self))
 
     def compact(self) -> "Fit":
-        """The fit without its data. It keeps the curve, the scalar statistics and the bands."""
+        """The fit without its data. It keeps the curve, the scalar statistics and the intervals."""
         return Fit(self.estimate.without_data, self._kept)
+
+    def __getitem__(self, index: BatchIndex) -> "Fit":
+        pooled = isinstance(self.estimate, FreeKnots) and self.estimate.pools_series
+        # A part of the batch could not profile the knots that all of it shares.
+        whole = Fit(self.estimate, self._kept) if pooled else self
+        return select_series(whole, self.batch_shape, index)
 
     def __repr__(self) -> str:
         return f"Fit({self.estimate.basis!r}{self._outcome()})"
@@ -220,7 +228,7 @@ class Fit(BaseFit):
 
     @property
     def _kept(self) -> CompactStatistics:
-        return CompactStatistics(self._sums, self.loocv, self._posterior)
+        return CompactStatistics(self._sums, self.loocv, self._posterior, self._knot_profile)
 
     @property
     def _kept_loocv(self) -> Array | None:
@@ -244,7 +252,7 @@ class Fit(BaseFit):
     @remembered
     def _knot_profile(self) -> Array | None:
         if self.kept is not None:
-            return None
+            return self.kept.knot_profile
         estimate = self.estimate
         return estimate.profile(self._knot_errors) if isinstance(estimate, FreeKnots) else None
 

@@ -149,7 +149,7 @@ def test_a_broken_line_is_found_from_a_poor_start(dtype):
     assert_close(fit.rss, 0.0249619, atol=1e-7)
 
 
-def test_the_breaks_in_wage_match_segmented_and_their_intervals_a_grid_search():
+def test_the_breaks_in_wage_match_segmented_and_their_intervals_a_grid_search(tmp_path):
     wage, expected = dataset("wage"), FROM_R["wage_broken_line"]["outputs"]
     fit = js.fit_free_knots(wage.age, wage.wage, js.BSplineBasis(2, 1))
     assert fit.rss <= expected["rss"] * (1 + 1e-6)
@@ -170,6 +170,8 @@ def test_the_breaks_in_wage_match_segmented_and_their_intervals_a_grid_search():
     widths = [np.diff(fit.knot_interval(p), axis=0)[0] for p in (0.1, 0.6, 0.95, 0.97, 0.9999)]
     assert (np.diff(widths, axis=0) > 0).all()
     assert (1.97 * fit.knot_standard_errors > np.abs(fit.knot_interval() - fit.knots).max(0)).all()
+    js.save(tmp_path / "fit.npz", fit)
+    assert_close(js.load(tmp_path / "fit.npz").knot_interval(0.9), fit.knot_interval(0.9))
     with pytest.raises(ValueError, match="level"):
         fit.knot_interval(95)
 
@@ -226,6 +228,7 @@ def test_shared_knots_minimise_the_total(rng):
     errors = np.asarray(fit.knot_standard_errors[0])
     assert (np.abs(fit.knots - [0.2, 0.35]) < 3 * errors).all() and (errors < 0.003).all()
     assert_close(fit.knot_interval(), fit.knots + 1.96 * np.array([-errors, errors]), atol=5e-4)
+    assert_close(fit[3].knot_interval(), fit.knot_interval())
 
 
 def test_bands_and_knot_errors_cover(rng):

@@ -94,6 +94,7 @@ def as_in_format_1(result):
             later["offset_column"] = None
             if node.fields.get("axis_kind") in ("naive", "zoned"):
                 later["axis_kind"] = "date"
+            later["knot_profile"] = None
             node.fields.update((key, later[key]) for key in later.keys() & node.fields.keys())
         return node
 
