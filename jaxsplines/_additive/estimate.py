@@ -11,6 +11,7 @@ from jaxsplines._additive import rows
 from jaxsplines._additive.model import AdditiveModel, Results, Table
 from jaxsplines._additive.terms import Label, by_term
 from jaxsplines._backend.arithmetic import add_rows
+from jaxsplines._data import repairs
 from jaxsplines._data.arrays import AnyArray
 from jaxsplines._data.axis import Axis
 from jaxsplines._data.columns import Column
@@ -108,11 +109,19 @@ def solve_additive(
         factors=tuple(label.kind == "factor" for label in labels),
         roughness=tuple(label.roughness for label in labels),
     )
-    status, edf, n_points, results, lams = _solve(
-        model, criterion, table, data, given, rounded_from
-    )
-    fields = results._asdict() | {"family": family, "lams": lams, "labels": labels, "data": data}
-    return AdditiveEstimate(status, edf, n_points, level=level, bases=table.bases, **fields)
+    arrays = table, data, given, rounded_from
+
+    def run() -> AdditiveEstimate:
+        status, edf, n_points, results, lams = _solve(model, criterion, *arrays)
+        fields = results._asdict() | {
+            "family": family,
+            "lams": lams,
+            "labels": labels,
+            "data": data,
+        }
+        return AdditiveEstimate(status, edf, n_points, level=level, bases=table.bases, **fields)
+
+    return repairs.when_needed(model, run, arrays)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

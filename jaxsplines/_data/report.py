@@ -85,6 +85,11 @@ def report(status: Array, where: str = " in fit.status") -> None:
     warnings.warn(f"{count} flagged{where}:\n{describe(bits)}", FitWarning, stacklevel=4)
 
 
+def is_postponed() -> bool:
+    """Whether a caller reads the flags later, so that a fit need not wait for the device."""
+    return _POSTPONED.get(None) is not None
+
+
 @contextlib.contextmanager
 def postponed_reports() -> Iterator[list[tuple[Array, str]]]:
     """Make `report` append its arguments to a list, without waiting for the device or warning."""

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxsplines._backend.arithmetic import einsum
 from jaxsplines._backend.series_map import map_series
+from jaxsplines._data import repairs
 from jaxsplines._data.arrays import PyTree, with_rank
 from jaxsplines._data.points import Data
 from jaxsplines._data.pytrees import pytree, static
@@ -54,7 +55,7 @@ class BasisEstimate(CurveEstimate):
         if self.binding is not None:
             return FittedSpline.map(FittedSpline.leverage, *self._problem, self.binding)
         leverage = super().leverage(posterior)
-        if self.require_data("leverages").weights is None:
+        if self.require_data("leverages").weights is None or repairs.are_skipped():
             return leverage
         return FittedSpline.map(FittedSpline.with_stiff_leverages, *self._problem, leverage)
 
@@ -116,8 +117,22 @@ def fit_in_basis(
         knot_counts: How many knots each series uses, if the rest are parked on the right end.
         given_knots: As for `Task.outcome`.
     """
+    check_constraint(constraint, task.space)
+    run = functools.partial(_fit, task, family, constraint, smoothing, knot_counts, given_knots)
+    roughness, smoothness = smoothing or (None, None)
+    kind = task.space, family, constraint, roughness
+    return repairs.when_needed(kind, run, (task, smoothness, knot_counts))
+
+
+def _fit(
+    task: Task,
+    family: Family,
+    constraint: Constraint | None,
+    smoothing: tuple[Roughness, Smoothness] | None,
+    knot_counts: Array | None,
+    given_knots: bool,
+) -> BasisEstimate:
     space = task.space
-    check_constraint(constraint, space)
     roughness, lam, lam_status, chosen = None, None, None, False
     if smoothing is not None:
         roughness, smoothness = smoothing

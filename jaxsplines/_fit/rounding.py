@@ -9,6 +9,7 @@ from jaxsplines._backend.arithmetic import divide_or_zero, ends_of, lookup
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._bspline.placement import data_range
 from jaxsplines._bspline.space import Space
+from jaxsplines._data import repairs
 from jaxsplines._data.accuracy import SPREAD_OF_A_LINK, VISIBLE_ERROR
 from jaxsplines._data.points import Data, Points
 from jaxsplines._data.status import Status, flag
@@ -108,6 +109,4 @@ def _is_rounded(x: Array, rounding: Array) -> Array:
 
 def _flag_if(suspect: Array, confirmed: Callable[[], Array]) -> Array:
     """Confirming takes a pass over the points, which a tile with no suspect is spared."""
-    return flag(
-        lax.cond(suspect.any(), lambda: suspect & confirmed(), lambda: suspect), Status.COARSE_X
-    )
+    return repairs.flags_if(suspect, lambda: flag(confirmed(), Status.COARSE_X))

@@ -1,6 +1,7 @@
 """The result of every univariate fitter."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxsplines._backend.settings import own_settings
+from jaxsplines._data import repairs
 from jaxsplines._data.arrays import (
     AnyArray,
     ArrayInput,
@@ -26,6 +28,7 @@ from jaxsplines._results.estimate import CurveEstimate
 from jaxsplines._results.intervals import BandKind, band, check_level, checked_kind, tube_of
 from jaxsplines._results.knot_errors import FreeKnots, knot_ends, profiled_errors
 from jaxsplines._results.summary import flag_lines, statistics_lines
+from jaxsplines._solve.stiff import has_mild_weights
 from jaxsplines._solve.sums import Sums
 from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.query import as_query
@@ -120,7 +123,7 @@ class Fit(BaseFit):
     def leverage(self) -> Array:
         """The diagonal of the hat matrix, `(..., n)`; 0 at absent points."""
         self.estimate.require_data("leverages")
-        return _leverage(self.estimate, self._posterior)
+        return _from_data(_leverage, self.estimate, self._posterior)
 
     @property
     def knot_standard_errors(self) -> Array:
@@ -238,11 +241,11 @@ class Fit(BaseFit):
 
     @remembered
     def _sums(self) -> Sums:
-        return _sums(self.estimate) if self.kept is None else self.kept.sums
+        return _from_data(_sums, self.estimate) if self.kept is None else self.kept.sums
 
     @remembered
     def _posterior(self) -> PyTree:
-        return _posterior(self.estimate) if self.kept is None else self.kept.posterior
+        return _from_data(_posterior, self.estimate) if self.kept is None else self.kept.posterior
 
     @remembered
     def _knot_errors(self) -> Array:
@@ -260,6 +263,13 @@ class Fit(BaseFit):
     def _statistics(self) -> statistics.Statistics:
         known_scale = self.estimate.family.known_scale
         return statistics.statistics_of(self._sums, self.n_points, self.edf, known_scale)
+
+
+def _from_data(statistic: Callable[..., PyTree], estimate: CurveEstimate, *more: PyTree) -> PyTree:
+    """Compute a statistic, with the repairs for stiff series only if there may be some."""
+    mild = has_mild_weights(estimate.require_data("statistics").weights)
+    with repairs.skipped(mild):
+        return statistic(estimate, *more)
 
 
 @jax.jit

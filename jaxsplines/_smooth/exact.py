@@ -20,6 +20,7 @@ from jaxsplines._backend.arithmetic import (
     typical_log,
 )
 from jaxsplines._backend.fusion import materialise
+from jaxsplines._data import repairs
 from jaxsplines._data.points import Points, screen
 from jaxsplines._smooth import kalman
 from jaxsplines._smooth.curve import Curve
@@ -58,7 +59,7 @@ class ExactSmoother(Smoother):
         self.y, weights = y, weights / self.mean_weight[:, None]
         (squares,) = reduce_together((lax.stop_gradient(weights * y * y), lax.add, 0))
         self.stiff, light = None, jnp.ones(1)
-        if points.weights.shape[1] > 1:
+        if points.weights.shape[1] > 1 and not repairs.are_skipped():
             self.stiff = has_light_points(points.weights)
             light = jnp.where(self.stiff, lightest_share(points.weights), 1)
         self.least_misfit = LEAST_RELATIVE_MISFIT * light * squares

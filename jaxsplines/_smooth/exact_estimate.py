@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxsplines._backend.residue import split
 from jaxsplines._backend.series_map import Tiling, map_series
 from jaxsplines._backend.tuning import size_to_tune_for
+from jaxsplines._data import repairs
 from jaxsplines._data.arrays import PyTree, with_rank
 from jaxsplines._data.points import Data, Points
 from jaxsplines._data.pytrees import pytree, replace
@@ -26,6 +27,7 @@ from jaxsplines._solve.families import GAUSSIAN
 from jaxsplines._solve.lam import Lam
 from jaxsplines._solve.lam_search import Smoothness, flag_interpolation
 from jaxsplines._solve.roughness import Roughness
+from jaxsplines._solve.stiff import has_light_points
 from jaxsplines._solve.sums import Sums, sums_of
 
 # Where one eigendecomposition repays itself in the search on a shared grid.
@@ -112,6 +114,12 @@ def smooth_exactly(task: Task, smoothness: Smoothness) -> ExactEstimate:
     data = task.data
     if data.x.shape[-1] < 2:
         raise ValueError(f"A smoothing spline needs at least 2 points, got {data.x.shape[-1]}.")
+    run = functools.partial(_smooth, task, smoothness)
+    return repairs.when_needed(ExactEstimate, run, (task, smoothness))
+
+
+def _smooth(task: Task, smoothness: Smoothness) -> ExactEstimate:
+    data = task.data
     grid, knots, counts = _arrange(data)
     lam, lam_status = _choose_lam(data, grid, smoothness)
     outcome, curve, residue = _solve(smoothness.for_each_series, task, grid, lam, lam_status)
@@ -156,18 +164,18 @@ def _solve(
         smoother = ExactSmoother(points, grid)
         strength = lam.strength(smoother.log_unit[0])
         curve, edf = smoother.solve(strength)
-        coarse = jnp.zeros(1, jnp.int32)
+        flags = repairs.mark(has_light_points(points.weights) & repairs.are_skipped())
         if task.data.x.dtype == jnp.float32:
-            coarse = _flag_coarse_x(smoother, curve, strength, points)
+            flags |= _flag_coarse_x(smoother, curve, strength, points)
         coefficients = split(curve.bspline_coefficients(grid.firsts), task.data.y.dtype)
-        return smoother.screening, coarse, edf, coefficients, curve[1:]
+        return smoother.screening, flags, edf, coefficients, curve[1:]
 
     data = task.data
     results = map_series(kernel, data.points, grid, lam, rank=data.rank, dtype=data.y.dtype)
-    screening, coarse, edf, (coefficients, residue), terms = results
+    screening, flags, edf, (coefficients, residue), terms = results
     if chosen_lam:
         status |= flag_interpolation(Lam.stack([lam]), screening.n_points, edf, known_scale=False)
-    status = merge(status, coarse)
+    status = merge(status, flags)
     outcome = task.outcome(screening, status, edf, coefficients, given_knots=False)
     return outcome, Curve(grid.x, *terms), residue
 
@@ -181,4 +189,4 @@ def _flag_coarse_x(smoother: ExactSmoother, curve: Curve, strength: Array, point
         return flag_shifted(slopes + smoother.turning(strength), curve.x, points.spread)
 
     suspect = crowded > 0 if smoother.stiff is None else (crowded > 0) | smoother.stiff
-    return lax.cond(suspect.any(), confirmed, lambda: jnp.zeros_like(smoother.failed, jnp.int32))
+    return repairs.flags_if(jnp.broadcast_to(suspect, smoother.failed.shape), confirmed)

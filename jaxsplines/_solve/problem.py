@@ -20,6 +20,7 @@ from jax.typing import DTypeLike
 
 from jaxsplines._backend.arithmetic import divide_or_zero, largest_row
 from jaxsplines._backend.tuning import Tuned
+from jaxsplines._data import repairs
 from jaxsplines._data.accuracy import VISIBLE_ERROR, largest_condition, largest_overshoot
 from jaxsplines._data.arrays import PyTree
 from jaxsplines._data.points import Screening
@@ -135,6 +136,8 @@ class Problem:
         state, inexact = self._refine(factored, inverse, state, status == 0, dtype)
         deficient = free_rank < (~equations.idle).sum(axis=0)
         status |= inverse.status | flag(deficient, Status.RANK_DEFICIENT)
+        if repairs.are_skipped():
+            status |= repairs.mark(inexact | self.stiff.suspects)
         status |= flag(~deficient & inexact, Status.ILL_CONDITIONED)
 
         if jnp.dtype(dtype) == jnp.float32:
@@ -166,6 +169,8 @@ class Problem:
         waiting = ~(factored.condition < largest_condition(dtype)) | factored.bridged
         waiting |= _overshoots(self.model, state[0], self._least_spread(state[0]), dtype)
         waiting &= converged & ~self.failed
+        if repairs.are_skipped():
+            return state, waiting
 
         def refine() -> tuple[Array, Array]:
             assert prior.bridge is not None
@@ -203,9 +208,9 @@ class Problem:
 
         def confirmed() -> Array:
             error = error_from_x(self.model, self.inputs, self.screening, inverse, state)
-            return suspect & (error > VISIBLE_ERROR * self.model.spread(self.inputs))
+            return flag(error > VISIBLE_ERROR * self.model.spread(self.inputs), Status.COARSE_X)
 
-        return flag(lax.cond(suspect.any(), confirmed, lambda: suspect), Status.COARSE_X)
+        return repairs.flags_if(suspect, confirmed)
 
     def _score_where(self, waiting: Array, unknowns: Array) -> Array:
         """The score of the series that are `waiting`, a small group of them at a time."""

@@ -11,12 +11,14 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import greater, lesser, reduce_together, where_rows
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._backend.tangents import change_in
-from jaxsplines._data.arrays import PyTree, with_rank
+from jaxsplines._data import repairs
+from jaxsplines._data.arrays import PyTree, is_traced, with_rank
 from jaxsplines._solve.cone_equations import ConeEquations
 from jaxsplines._solve.equations import Equations, Prior
 from jaxsplines._solve.model import Inputs, Model
@@ -52,8 +54,19 @@ def _elements(inputs: Inputs, size: int) -> int:
     return (inputs.points.y.shape[1] + 4 * size) * size
 
 
+@jax.jit
 def has_light_points(weights: Array) -> Array:
     return lightest_share(weights) < _LIGHT
+
+
+def has_mild_weights(weights: Array | None) -> bool:
+    """Whether the host can tell that no series of a batch has light points."""
+    if weights is None:
+        return True
+    if not repairs.can_look_at(weights):
+        return False
+    light = has_light_points(weights)
+    return not (is_traced(light) or np.asarray(light).any())
 
 
 def _by_weights(inputs: Inputs, equations: Equations, gram: Callable[[], Array]) -> Array:
@@ -74,7 +87,10 @@ def _by_weights(inputs: Inputs, equations: Equations, gram: Callable[[], Array])
 
 
 class Stiff:
-    """The stiff series of a tile. `mask` is `(series,)`, or None if there can be none.
+    """The stiff series of a tile.
+
+    `mask` is `(series,)`, or None if there can be none or repairs are skipped. `suspects` is a
+    cheaper mask that includes it.
 
     Args:
         gram: Gives the tile's Gram matrix, if it is needed.
@@ -90,15 +106,19 @@ class Stiff:
     ) -> None:
         self.model, self.inputs, self.size = model, inputs, len(equations.idle)
         self.mask: Array | None = None
+        self.suspects = jnp.zeros(1, bool)
         if _elements(inputs, self.size) * self.size > _MOST_WORK:
             return
-        masks = []
-        if inputs.points.weights.shape[1] > 1:
-            masks.append(_by_weights(inputs, equations, gram))
+        weights, masks = inputs.points.weights, []
         if isinstance(equations, ConeEquations) and inputs.lam is not None:
             strength = inputs.lam.strength(equations.log_unit.T).T
-            masks.append(equations.falls_short(gram(), strength))
-        if masks:
+            self.suspects = equations.falls_short(gram(), strength)
+            masks.append(self.suspects)
+        if weights.shape[1] > 1:
+            self.suspects |= has_light_points(weights)
+        if weights.shape[1] > 1 and not repairs.are_skipped():
+            masks.append(_by_weights(inputs, equations, gram))
+        if masks and not repairs.are_skipped():
             self.mask = functools.reduce(jnp.logical_or, masks) & ~failed
 
     def choose(self, of_stiff: Array, of_others: Array) -> Array:

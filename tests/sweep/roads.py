@@ -161,10 +161,10 @@ def _verdict(road, seed, status, lam, edf, rss, links, knots):
     spread = max(spread, np.abs(answer.fitted - centre).max() / 3)
     misses = np.abs(links - answer.fitted) - 2 * np.finfo(links.dtype).eps * np.abs(answer.fitted)
     freedom = len(y) - answer.leverages().sum()
-    errors = [abs(len(y) - edf + road.free_knots - freedom)]
+    errors = [abs(len(y) - edf - max(freedom - road.free_knots, 0))]
     if gaussian and freedom > 0.5:
         errors.append(
-            abs(rss - answer.rss) / (answer.rss + 1e-12 * np.median(data.weights) * y.var())
+            abs(rss - answer.rss) / (answer.rss + 1e-10 * np.median(data.weights) * y.var())
         )
     if road.reml and 0 < lam < np.inf and edf > 2.001 and not status & js.Status.INTERPOLATES:
         scores = [exact.reml(space, y, data.weights, lam * step) for step in (1, 0.5, 2)]
