@@ -1,5 +1,6 @@
 """The result of `fit_additive`."""
 
+import functools
 from collections.abc import Hashable, Sequence
 
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from jaxsplines._results import response, statistics
 from jaxsplines._results.base_fit import BaseFit
 from jaxsplines._results.intervals import BandKind, band, checked_kind
 from jaxsplines._results.summary import flag_lines, statistics_lines
+from jaxsplines._solve.sums import Sums
 from jaxsplines._splines.basis import Basis
 
 
@@ -90,7 +92,10 @@ class AdditiveFit(BaseFit):
     @property
     def covariance(self) -> Array:
         """The covariance of `coefficients`, `(..., size, size)`; Bayesian under a penalty."""
-        return rows.covariance(self.estimate.bases, self.estimate.spread, self.sigma)
+        return self._squared(
+            functools.partial(rows.covariance, self.estimate.bases, self.estimate.spread),
+            self.sigma,
+        )
 
     def design(self, table: Columns) -> Array:
         """R's model matrix, `(m, size)`: ones, then each term's columns without an intercept."""
@@ -146,11 +151,17 @@ class AdditiveFit(BaseFit):
 
     def compact(self) -> "AdditiveFit":
         """The fit without its data. It keeps the terms, the scalar statistics and the bands."""
-        return AdditiveFit(replace(self.estimate, data=None), self.offset_column, self.loocv)
+        return AdditiveFit(
+            replace(self.estimate, data=None), self.offset_column, self._loocv_to_keep
+        )
 
     def __repr__(self) -> str:
         name = " + ".join(str(label.name) for label in self.estimate.labels)
         return f"AdditiveFit({name}{self._outcome()})"
+
+    @property
+    def _sums(self) -> Sums:
+        return self.estimate.sums
 
     @property
     def _statistics(self) -> statistics.Statistics:

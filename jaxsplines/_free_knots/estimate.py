@@ -84,15 +84,15 @@ class KnotEstimate(BasisEstimate, FreeKnots):
         return jax.tree.map(lambda a: a.reshape(a.shape[shared_axes:]), history)
 
     def posterior(self) -> KnotPosterior:
-        root, noise = super().posterior().root, _noise_variance(self)
+        root, (fit, noise, unit) = super().posterior().root, _in_own_unit(self)
         if self.shared_modes is not None:
             modes = divide_or_zero(self.shared_modes, safe_sqrt(noise)[..., None, None])
-            return KnotPosterior(root, modes, _refit_after(self, root, modes)[0])
-        moves = _each(self, longest_moves, self.breaks, self.n_points)
-        changes, information = _refit_after(self, root, moves)
-        return KnotPosterior(
-            root, *_each(self, jax.vmap(_modes), information, noise, moves, changes)
-        )
+            changes = _refit_after(fit, root, modes)[0]
+        else:
+            moves = _each(self, longest_moves, self.breaks, self.n_points)
+            changes, information = _refit_after(fit, root, moves)
+            modes, changes = _each(self, jax.vmap(_modes), information, noise, moves, changes)
+        return KnotPosterior(root, modes / unit[..., None, None], changes)
 
     def variance(self, posterior: PyTree, x: Array, derivative: int) -> Array:
         (root, *modes), basis, rank = posterior, self.basis, max(x.ndim - 1, self.status.ndim)
@@ -109,8 +109,8 @@ class KnotEstimate(BasisEstimate, FreeKnots):
     def covariance(self, posterior: PyTree) -> Array:
         return super().covariance(BandPosterior(posterior.root, posterior.coefficient_modes))
 
-    def knot_variance(self, posterior: KnotPosterior) -> Array:
-        return (posterior.knot_modes**2).sum(axis=-2)
+    def knot_variance(self, posterior: KnotPosterior, sigma: Array) -> Array:
+        return ((sigma[..., None, None] * posterior.knot_modes) ** 2).sum(axis=-2)
 
     @property
     def pools_series(self) -> bool:
@@ -198,8 +198,8 @@ def _shared_modes(fit: BasisEstimate) -> Array:
     """The sandwich covariance of knots that minimise the total RSS of unequally noisy series."""
     total = functools.partial(jnp.sum, axis=range(fit.status.ndim), keepdims=True)
     moves = _each(fit, longest_moves, fit.breaks, total(fit.n_points))
-    information = _refit_after(fit, fit.posterior().root, moves)[1]
-    noise = _noise_variance(fit)
+    scaled, noise, _ = _in_own_unit(fit, shared=True)
+    information = _refit_after(scaled, fit.posterior().root, moves)[1]
     loudest = noise.max().reshape((1,) * noise.ndim)
     spread = total(information * divide_or_zero(noise, loudest)[..., None, None])
 
@@ -235,9 +235,16 @@ def _modes(information: Array, noise: Array, *changes: Array) -> list[Array]:
     return [einsum("ij,jk->ik", root, change) for change in changes]
 
 
-def _noise_variance(fit: BasisEstimate) -> Array:
+def _in_own_unit(fit: BasisEstimate, shared: bool = False) -> tuple[BasisEstimate, Array, Array]:
+    """The fit to y over a unit at which its squares stay in range; its sigma**2; and that unit."""
+    sums, data = fit.sums(), fit.require_data("errors")
+    unit = jnp.where(fit.failed, 0, sums.unit).max(keepdims=True) if shared else sums.unit
+    unit = jnp.where(unit > 0, unit, 1)
+    rss = jnp.where(fit.failed, 0, sums.residual_squares * (sums.unit / unit) ** 2)
     freedom = fit.n_points - jnp.where(fit.failed, 0, fit.edf)
-    return jnp.where(fit.failed, 0, fit.sums().rss) / jnp.maximum(freedom, 1)
+    y, coefficients = (a / unit[..., None] for a in (data.y, fit.coefficients))
+    scaled = replace(fit, data=data._replace(y=y), coefficients=coefficients)
+    return scaled, rss / jnp.maximum(freedom, 1), unit
 
 
 def _refit_after(fit: BasisEstimate, root: Array, moves: Array) -> tuple[Array, Array]:

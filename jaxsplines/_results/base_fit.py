@@ -1,19 +1,21 @@
 """What univariate and additive fits have in common."""
 
 import abc
+from collections.abc import Callable
 from typing import Self
 
 import numpy as np
 from jax import Array
 
 from jaxsplines._backend.settings import own_settings
-from jaxsplines._data.arrays import BatchIndex, is_traced
+from jaxsplines._data.arrays import AnyArray, BatchIndex, is_traced, to_device
 from jaxsplines._data.level import with_level
 from jaxsplines._data.pytrees import select_series
 from jaxsplines._data.status import Status
 from jaxsplines._results import response, statistics
 from jaxsplines._results.estimate import Estimate
 from jaxsplines._results.statistics import Statistics
+from jaxsplines._solve.sums import Sums
 
 
 @own_settings
@@ -26,6 +28,10 @@ class BaseFit(abc.ABC):
     @abc.abstractmethod
     def leverage(self) -> Array:
         """The diagonal of the hat matrix, `(..., n)`; 0 at absent points."""
+
+    @property
+    @abc.abstractmethod
+    def _sums(self) -> Sums: ...
 
     @property
     @abc.abstractmethod
@@ -135,7 +141,24 @@ class BaseFit(abc.ABC):
         if self._kept_loocv is not None:
             return self._kept_loocv
         estimate, link = self.estimate, self.estimate.at_data("loocv").link
-        return response.left_out_deviance(estimate.family, estimate.points, link, self.leverage)
+        points, leverage = estimate.points, self.leverage
+
+        def left_out(y: Array, link: Array) -> Array:
+            return response.left_out_deviance(estimate.family, points._replace(y=y), link, leverage)
+
+        return self._squared(left_out, points.y, link)
+
+    @property
+    def _loocv_to_keep(self) -> Array:
+        return to_device(self.loocv, self.edf.dtype)
+
+    def _squared(self, statistic: Callable[..., Array], *arrays: Array) -> AnyArray:
+        """A statistic in y's squared units, of arrays that are in y's units."""
+        unit = statistics.unit_beyond_float32(self._sums, self.estimate.family.known_scale)
+        if unit is None:
+            return statistic(*arrays)
+        scaled = (a / unit.reshape(unit.shape + (1,) * (a.ndim - unit.ndim)) for a in arrays)
+        return statistics.times_square(statistic(*scaled), unit)
 
     def __getitem__(self, index: BatchIndex) -> Self:
         return select_series(self, self.batch_shape, index)

@@ -114,8 +114,8 @@ class CurveEstimate(Estimate):
     def covariance(self, posterior: PyTree) -> Array:
         """The covariance of the B-spline coefficients, as a dense matrix."""
 
-    def knot_variance(self, posterior: PyTree) -> Array:
-        """The variance of each knot, `(..., K)`."""
+    def knot_variance(self, posterior: PyTree, sigma: Array) -> Array:
+        """The variance of each knot at a `(...)` noise level, `(..., K)`."""
         return jnp.zeros_like(self.coefficients[..., : self.basis.n_knots])
 
     def error_jumps(self) -> Array | int:

@@ -29,7 +29,7 @@ from jaxsplines._results.intervals import BandKind, band, check_level, checked_k
 from jaxsplines._results.knot_errors import FreeKnots, knot_ends, profiled_errors
 from jaxsplines._results.summary import flag_lines, statistics_lines
 from jaxsplines._solve.stiff import has_mild_weights
-from jaxsplines._solve.sums import Sums
+from jaxsplines._solve.sums import Sums, unit_of
 from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.query import as_query
 from jaxsplines._splines.spline import Spline
@@ -117,7 +117,8 @@ class Fit(BaseFit):
     @property
     def covariance(self) -> Array:
         """The covariance of `coefficients`, `(..., size, size)`; Bayesian for smoothers."""
-        return self.estimate.without_data.own_covariance(self._posterior, self.sigma)
+        covariance = functools.partial(self.estimate.without_data.own_covariance, self._posterior)
+        return self._squared(covariance, self.sigma)
 
     @property
     def leverage(self) -> Array:
@@ -231,7 +232,9 @@ class Fit(BaseFit):
 
     @property
     def _kept(self) -> CompactStatistics:
-        return CompactStatistics(self._sums, self.loocv, self._posterior, self._knot_profile)
+        return CompactStatistics(
+            self._sums, self._loocv_to_keep, self._posterior, self._knot_profile
+        )
 
     @property
     def _kept_loocv(self) -> Array | None:
@@ -249,8 +252,7 @@ class Fit(BaseFit):
 
     @remembered
     def _knot_errors(self) -> Array:
-        variance = _knot_variance(self.estimate.without_data, self._posterior)
-        return statistics.standard_errors(self.sigma, variance)
+        return _knot_errors(self.estimate.without_data, self._posterior, self.sigma)
 
     @remembered
     def _knot_profile(self) -> Array | None:
@@ -293,5 +295,8 @@ def _leverage(estimate: CurveEstimate, posterior: PyTree) -> Array:
 
 
 @jax.jit
-def _knot_variance(estimate: CurveEstimate, posterior: PyTree) -> Array:
-    return jnp.where(estimate.knots_in_use, estimate.knot_variance(posterior), jnp.nan)
+def _knot_errors(estimate: CurveEstimate, posterior: PyTree, sigma: Array) -> Array:
+    # A knot's variance over sigma**2 might leave float32's range.
+    unit = unit_of(jnp.nan_to_num(sigma))
+    variance = jnp.where(estimate.knots_in_use, estimate.knot_variance(posterior, unit), jnp.nan)
+    return statistics.standard_errors(sigma / unit, variance)

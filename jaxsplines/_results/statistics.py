@@ -16,10 +16,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxsplines._backend.arithmetic import divide_or_zero, safe_sqrt
-from jaxsplines._data.arrays import with_rank
+from jaxsplines._data.arrays import AnyArray, is_traced, with_rank
+from jaxsplines._data.repairs import can_look_at
 from jaxsplines._data.status import Status, has
 from jaxsplines._solve.sums import Sums
 
@@ -40,9 +42,34 @@ class Statistics(NamedTuple):
     dispersion: Array
 
 
-@functools.partial(jax.jit, static_argnums=3)
+def unit_beyond_float32(sums: Sums, known_scale: bool) -> Array | None:
+    """y's unit, if float32 may not hold its square and the host can take over; else None."""
+    unit = sums.unit
+    if known_scale or unit.dtype != jnp.float32 or not can_look_at(sums):
+        return None
+    return unit if (np.asarray(unit) != 1).any() else None
+
+
+def times_square(values: Array, unit: Array) -> AnyArray:
+    """Take a statistic of `y / unit` to y's squared units, as NumPy float64 unless it is traced."""
+    unit = unit.reshape(unit.shape + (1,) * (values.ndim - unit.ndim))
+    if is_traced(values, unit):
+        return values * unit * unit
+    return np.asarray(values, np.float64) * np.asarray(unit, np.float64) ** 2
+
+
 def statistics_of(sums: Sums, n_points: Array, edf: Array, known_scale: bool) -> Statistics:
     """The scalar statistics. `edf` is NaN for the series that failed."""
+    statistics = _statistics_of(sums, n_points, edf, known_scale)
+    if (unit := unit_beyond_float32(sums, known_scale)) is None:
+        return statistics
+    scaled = _statistics_of(sums._replace(unit=jnp.ones_like(unit)), n_points, edf, known_scale)
+    squares = "rss", "gcv", "deviance", "dispersion"
+    return statistics._replace(**{k: times_square(getattr(scaled, k), unit) for k in squares})
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _statistics_of(sums: Sums, n_points: Array, edf: Array, known_scale: bool) -> Statistics:
     failed, unit = jnp.isnan(edf), sums.unit
     n, edf = jnp.where(failed, 1, n_points).astype(edf.dtype), jnp.where(failed, 0, edf)
     # Whether no freedom is left to measure the noise. A smoother's edf is a rounded sum.

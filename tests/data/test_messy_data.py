@@ -13,6 +13,7 @@ from jaxsplines import Status
 from tests.support import (
     AT,
     INDEX,
+    NOISE,
     X,
     Y,
     assert_close,
@@ -301,6 +302,17 @@ def test_y_whose_squares_leave_float32_keeps_its_bands_and_its_choice():
     assert_close(fit.sigma / scale, 0.112316, rtol=1e-4)
     assert_close(fit.standard_error(0.5) / scale, 0.042145, rtol=1e-4)
     assert_close(fit.aic - 80 * np.log(scale), fit.aic[0], atol=1e-2)
+    assert_close(fit.rss / scale**2, 33 * 0.112316**2, rtol=1e-4)
+    assert_close(fit.loocv / scale**2, 0.01464501, rtol=1e-4)
+    variances = fit.covariance[:, 0, 0] / scale**2
+    assert_close(variances, variances[0], rtol=1e-4)
+
+
+def test_y_whose_squares_leave_float32_keeps_the_errors_of_its_knots():
+    y = np.array([1, 1e-22, 1e22])[:, None] * (np.abs(X - 0.3) + NOISE / 4)
+    errors = js.fit_free_knots(X, y, js.BSplineBasis(1, degree=1)).knot_standard_errors
+    assert_close(errors, errors[0, 0], rtol=1e-2)
+    assert 0.003 < errors[0, 0] < 0.03
 
 
 def test_masked_rows_and_entries_in_lists_keep_their_masks():
