@@ -42,6 +42,8 @@ from jaxsplines._solve.reweighting import damped
 from jaxsplines._solve.variance import coefficient_covariance, root_of
 
 UNDETERMINED, SPIKING = 1.0, 2.0
+# How many points may pin a curve, and by what factor they then outweigh all the others.
+_MOST_ANCHORS, _ANCHOR = 6, 1e3
 
 # A search stays well short of singular, since it would drive a fit up to any limit.
 _MOST_CONDITION = SINGULAR_CONDITION / 1000
@@ -74,8 +76,20 @@ class QuadraticModel(NamedTuple):
     """`SPIKING`, or else `UNDETERMINED` if the points leave the curve so, or else 0."""
 
 
+def _with_anchors_eased(points: Points) -> Points:
+    """Lower a few vast weights, which would round the RSS away, to ones that still pin the curve."""
+    if points.weights.shape[1] <= _MOST_ANCHORS:
+        return points
+    weights = lax.stop_gradient(jnp.where(points.present, points.weights, 0))
+    next_heaviest = lax.top_k(weights, _MOST_ANCHORS + 1)[0][:, -1:]
+    rest = jnp.minimum(weights, next_heaviest).sum(axis=1, keepdims=True)
+    most = jnp.where(rest > 0, _ANCHOR * rest, jnp.inf)
+    return points._replace(weights=jnp.where(weights > most, most, points.weights))
+
+
 def standardise(points: Points, domain: Array) -> tuple[Standardised, Array]:
     """Remove the units of the points. Also return the norm of the centred y, or 0 on failure."""
+    points = _with_anchors_eased(points)
     # In an order of their own, the points give the same sums however they were listed.
     points = Points(*lax.sort(jnp.broadcast_arrays(*points), num_keys=3))
     screening = screen(points)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._backend.arithmetic import largest_row, pad_axis
+from jaxsplines._backend.arithmetic import divide_or_zero, largest_row, pad_axis
 from jaxsplines._bspline.space import Space
 from jaxsplines._linalg import banded
 from jaxsplines._solve.bridge import bridge_penalty, bridge_width
@@ -124,8 +124,19 @@ class BandedEquations(Equations):
         return strength * self.penalty.multiply(state[-1])
 
     def penalty_roots(self) -> list[Array]:
-        identity = jnp.eye(len(self.idle))[..., None] * ~self.idle[None]
+        identity = super().directions()[0]
         return [] if self.penalty is None else [self.penalty.root_of(identity)]
+
+    def directions(self) -> tuple[Array, Array]:
+        (identity, none), penalty = super().directions(), self.penalty
+        if penalty is None:
+            return identity, none
+        pinned = ~self.idle & ~penalty.free
+        directions = identity * penalty.free[None]
+        for count, null in enumerate(penalty.null, 1):
+            here = pinned & (jnp.cumsum(pinned, axis=0) == count)
+            directions += here[:, None] * divide_or_zero(null, largest_row(abs(null))[None])[None]
+        return directions, pinned
 
     def strength_range(self, gram: Array, known_scale: bool) -> StrengthRange:
         penalties = [] if self.penalty is None else [self.penalty]

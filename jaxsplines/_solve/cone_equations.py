@@ -79,6 +79,10 @@ class ConeEquations(BandedEquations):
         self.cone, self.moves_with_knots = cone, True
         self.solves = 1 if penalty is None else 5
 
+    def directions(self) -> tuple[Array, Array]:
+        """The edges of the cone, whose multiples are to be positive."""
+        return self.cone.edges() * ~self.idle[None], jnp.zeros_like(self.idle)
+
     def falls_short(self, gram: Array, strength: Array) -> Array:
         """Where the strength that the factor can hold is too far below the one asked for.
 

@@ -136,6 +136,13 @@ class Equations(abc.ABC):
     def invert(self, gram: Array, prior: Prior) -> FreeInverse:
         """Factor the equations, whatever constraint the model has."""
 
+    def directions(self) -> tuple[Array, Array]:
+        """`(size, size, series)` unknowns that span the rest, and which of them cost no penalty.
+
+        Rounding leaves a penalty's rows no exact null space, which a vast lam would show.
+        """
+        return jnp.eye(len(self.idle))[..., None] * ~self.idle[None], jnp.zeros_like(self.idle)
+
     def constrained_inverse(self, quadratic: Quadratic, prior: Prior) -> Inverse:
         """The inverse that gives the minimum of a quadratic about zero, under any constraint."""
         return self.invert(quadratic.gram, prior)

@@ -18,6 +18,7 @@ from jaxsplines._linalg.gram_schmidt import Orthogonalised, orthogonalise
 from jaxsplines._optimise.active_set import search_faces
 from jaxsplines._optimise.newton import without_derivative
 from jaxsplines._solve.cone_equations import ConeEquations
+from jaxsplines._solve.equations import Equations
 from jaxsplines._solve.model import Inputs, Model
 from jaxsplines._solve.rank import SINGULAR_CONDITION
 from jaxsplines._solve.reweighting import DERIVATIVE_STEPS
@@ -25,6 +26,8 @@ from jaxsplines._solve.sums import Sums, sums_of
 
 # The bridge's weight over that of the lightest row, and a strength that is infinite beside any.
 _BRIDGE, _STIFFEST = 1e-30, 1e150
+# Under a constraint: how far the softest bend may outweigh all the points.
+_STIFFEST_IN_CONE = 1e10
 # What a penalty acts on is determined, however faintly.
 _PENALTY_GAUGE = 1e40
 # Reweighting ends when no link moves by more than the tolerance. A link this far out has diverged.
@@ -53,14 +56,18 @@ class RowProblem:
         if strength is None:
             lam, unit = inputs.lam, equations.log_unit
             strength = jnp.zeros_like(unit) if lam is None else lam.strength(unit.T).T
-        self.strength = jnp.where(strength > _STIFFEST, _STIFFEST, strength)
+        self.cone, most = None, jnp.array(_STIFFEST)
+        if isinstance(equations, ConeEquations):
+            self.cone = equations.cone
+            if equations.penalty is not None:
+                # No edge is exactly free of the penalty, so the strength must leave rounding small.
+                stiff = jnp.exp(-equations.penalty.log_softest) * self.screening.total_weight
+                most = lax.stop_gradient(_STIFFEST_IN_CONE * stiff[None])
+        self.strength = jnp.where(strength > most, most, strength)
 
-        size = len(equations.idle)
-        self.identity = jnp.eye(size)[..., None] * ~equations.idle[None]
-        self.cone = equations.cone if isinstance(equations, ConeEquations) else None
-        # Under a constraint each multiple of an edge is to be positive, and those held are 0.
-        edges = self.identity if self.cone is None else self.cone.edges() * ~equations.idle[None]
-        self.edges = self._for_each(jnp.moveaxis(edges, -1, 0))
+        self.identity = Equations.directions(equations)[0]
+        directions, costless = equations.directions()
+        self.directions = self._for_each(jnp.moveaxis(directions, -1, 0))
 
         penalties = [jnp.moveaxis(root, -1, 0) for root in equations.penalty_roots()]
         self.ends = np.cumsum([self.points, *(root.shape[2] for root in penalties)])
@@ -69,13 +76,15 @@ class RowProblem:
         design = self._for_each(jax.vmap(self.loss.design.values, 0, 1)(self.identity))
         self.design = jnp.where(self.loss.weights[:, None] > 0, design, 0)
         rows = jnp.concatenate([self.design, divide_or_zero(prior, self.sizes[:, None])], axis=2)
-        self.columns = rows if self.cone is None else einsum("sej,sjr->ser", self.edges, rows)
+        index = np.arange(rows.shape[2])[None, None]
+        exempt = costless.T[..., None] & (index >= self.points) & (index < self.ends[-1])
+        self.columns = jnp.where(exempt, 0, einsum("sej,sjr->ser", self.directions, rows))
 
     def solve(self) -> RowFit:
         """The optimum, which JAX can differentiate."""
         family, y = self.loss.family, self.loss.y
         start = family.first_guess(y, self.loss.weights)
-        held, status = jnp.zeros(self.edges.shape[:2], bool), jnp.zeros(self.series, jnp.int32)
+        held, status = jnp.zeros(self.directions.shape[:2], bool), jnp.zeros(self.series, jnp.int32)
         if self.cone is not None or not family.is_quadratic:
             start, held, status = without_derivative(lambda: self._search(start))
 
@@ -90,7 +99,7 @@ class RowProblem:
 
     def unknowns(self, fit: RowFit) -> Array:
         """`(size, series)`."""
-        return einsum("se,sej->js", fit.factors.solution, self.edges)
+        return einsum("se,sej->js", fit.factors.solution, self.directions)
 
     def spread(self, fit: RowFit, undetermined: Array | float) -> Array:
         """The R for which `R'R` is the unknowns' covariance, `(series, size, size)`.
@@ -100,7 +109,7 @@ class RowProblem:
         """
         factors = fit.factors
         scales = jnp.where(factors.dependent[..., None], undetermined, factors.scales)
-        return einsum("ske,sej->skj", scales * factors.multiples, self.edges)
+        return einsum("ske,sej->skj", scales * factors.multiples, self.directions)
 
     def by_kind(self, values: Array) -> list[Array]:
         """Split `(series, rows)` values into those of the points, each penalty and the bridge."""
@@ -149,7 +158,7 @@ class RowProblem:
         factors, leverages = fit.factors, self.leverages(fit)
         # Where a leverage is near 1, `r / (1 - leverage)` is rounding over rounding. It is also
         # the multiple of a column that is 1 at that point alone. Few leverages exceed a half.
-        count = min(2 * self.edges.shape[1], self.points)
+        count = min(2 * self.directions.shape[1], self.points)
         highest = lax.top_k(lax.stop_gradient(leverages), count)[1]
         pulses = jax.nn.one_hot(highest, factors.weights.shape[1], dtype=leverages.dtype)
         units = factors.scales * factors.columns
@@ -197,14 +206,16 @@ class RowProblem:
     def _on_best_face(self, link: Array) -> tuple[Orthogonalised, Array]:
         """`_near` under any constraint, and whether its minimum was found."""
         if self.cone is None:
-            return self._near(link, jnp.zeros(self.edges.shape[:2], bool)), jnp.array(True)
+            return self._near(link, jnp.zeros(self.directions.shape[:2], bool)), jnp.array(True)
 
         def minimise(bound: Array) -> tuple[Orthogonalised, Array, Array]:
             factors = self._near(link, bound.T)
             room = jnp.where(bound.T, factors.steps_along(factors.columns), factors.solution)
             return factors, factors.solution.T, room.T
 
-        return search_faces(minimise, jnp.broadcast_to(self.cone.applies, self.edges.shape[1::-1]))
+        return search_faces(
+            minimise, jnp.broadcast_to(self.cone.applies, self.directions.shape[1::-1])
+        )
 
     def _search(self, start: Array) -> tuple[Array, Array, Array]:
         """Reweight until the links settle. Returns them, the edges that are held, and flags.
@@ -223,7 +234,7 @@ class RowProblem:
             )
             return count + 1, moving, link, held, found
 
-        every, none = jnp.ones(self.series, bool), jnp.zeros(self.edges.shape[:2], bool)
+        every, none = jnp.ones(self.series, bool), jnp.zeros(self.directions.shape[:2], bool)
         _, moving, link, held, found = lax.while_loop(
             lambda carry: (carry[0] < _MOST_STEPS) & carry[1].any(),
             advance,

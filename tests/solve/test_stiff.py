@@ -18,7 +18,7 @@ def test_one_heavy_point_among_near_ties_gives_the_weighted_line(x64):
     x = np.repeat([0.06, 0.882, 0.894, 0.923], 2) + np.tile([0, 1e-7], 4)
     y = np.array([1.2, -0.1, 0.2, 2.1, -1.5, 0.8, -1.1, -0.4])
     weights = np.where(np.arange(8) == 2, 1e13, 1)
-    fit = js.smooth(x, y, js.BSplineBasis(6), weights=weights, lam=[1e13, np.inf])
+    fit = js.smooth(x, y, js.BSplineBasis(6), weights=weights, lam=[1e20, np.inf])
     assert fit.ok.all()
     line = np.polyval(np.polyfit(x, y, 1, w=weights**0.5), x)
     assert_close(fit(x), [line, line], atol=1e-8)
