@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsplines._backend.settings import own_settings
 from jaxsplines._backend.sharding import explicit_sharding
 from jaxsplines._data.arrays import AnyArray, PyTree, array_module, is_traced
 
@@ -75,7 +76,7 @@ class remembered(Generic[T]):
     """Like `functools.cached_property`, except that it never caches a tracer."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
-        self.compute, self.__doc__ = compute, compute.__doc__
+        self.compute, self.__doc__ = own_settings(compute), compute.__doc__
 
     def __get__(self, tree: object, owner: type | None = None) -> T:
         if tree is None:

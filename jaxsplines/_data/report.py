@@ -38,7 +38,8 @@ _CAUSES = {
     ),
     Status.ILL_CONDITIONED: (
         "an ill-conditioned design, so the curve may swing far from the data and lose "
-        "digits; try fewer knots or a lower degree"
+        "digits; try fewer knots or a lower degree. Or free knots whose curve was damped to stop a "
+        "spike; allow more of those"
     ),
     Status.KNOT_OUTSIDE: "a knot on or outside the ends of the domain, where it has no effect",
     Status.COARSE_X: (

@@ -53,7 +53,9 @@ class BasisEstimate(CurveEstimate):
 
     def leverage(self, posterior: BandPosterior) -> Array:
         if self.binding is not None:
-            return FittedSpline.map(FittedSpline.leverage, *self._problem, self.binding)
+            # Whatever the weights, close knots can make a constrained series stiff.
+            with repairs.skipped(repairs.are_skipped() and self.lam is None):
+                return FittedSpline.map(FittedSpline.leverage, *self._problem, self.binding)
         leverage = super().leverage(posterior)
         if self.require_data("leverages").weights is None or repairs.are_skipped():
             return leverage

@@ -77,7 +77,7 @@ class QuadraticModel(NamedTuple):
 
 
 def _with_anchors_eased(points: Points) -> Points:
-    """Lower a few vast weights, which would round the RSS away, to ones that still pin the curve."""
+    """Lower a few vast weights, which would round the RSS away, so that they just pin the curve."""
     if points.weights.shape[1] <= _MOST_ANCHORS:
         return points
     weights = lax.stop_gradient(jnp.where(points.present, points.weights, 0))

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import bisect, divide_or_zero, pad_axis, where_rows
+from jaxsplines._bspline.placement import data_range
 from jaxsplines._bspline.space import Space
 from jaxsplines._data.points import Points
 from jaxsplines._linalg import banded
@@ -25,9 +26,7 @@ _HALVINGS = 12
 
 def range_of(values: Array, weights: Array) -> Array:
     """The least and greatest value of positive weight, `(series, 2)`, or zeros if there is none."""
-    low, high = (jnp.where(weights > 0, sign * values, jnp.inf).min(axis=1) for sign in (1, -1))
-    ends = jnp.stack([low, -high], axis=1)
-    return jnp.where(jnp.isfinite(ends), ends, 0)
+    return jnp.nan_to_num(data_range(values, weights))
 
 
 def overshoot(breaks: Array, polynomials: Array, x_range: Array, y_range: Array) -> Array:

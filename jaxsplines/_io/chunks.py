@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jaxsplines._backend.settings import own_settings
 from jaxsplines._data.arrays import PyTree, as_array, is_traced, whole_number
 from jaxsplines._data.labelled import is_labelled
 from jaxsplines._data.report import postponed_reports, report
@@ -21,6 +22,7 @@ T = TypeVar("T")
 _CHUNK_ELEMENTS = 2**21
 
 
+@own_settings
 def map_chunks(
     function: Callable[..., T],
     *arrays: PyTree,

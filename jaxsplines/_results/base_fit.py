@@ -157,7 +157,7 @@ class BaseFit(abc.ABC):
         unit = statistics.unit_beyond_float32(self._sums, self.estimate.family.known_scale)
         if unit is None:
             return statistic(*arrays)
-        scaled = (a / unit.reshape(unit.shape + (1,) * (a.ndim - unit.ndim)) for a in arrays)
+        scaled = (a / statistics.along_series(unit, a) for a in arrays)
         return statistics.times_square(statistic(*scaled), unit)
 
     def __getitem__(self, index: BatchIndex) -> Self:

@@ -50,9 +50,14 @@ def unit_beyond_float32(sums: Sums, known_scale: bool) -> Array | None:
     return unit if (np.asarray(unit) != 1).any() else None
 
 
+def along_series(unit: Array, values: Array) -> Array:
+    """Give a `(...)` unit as many axes as `values` has."""
+    return unit.reshape(unit.shape + (1,) * (values.ndim - unit.ndim))
+
+
 def times_square(values: Array, unit: Array) -> AnyArray:
     """Take a statistic of `y / unit` to y's squared units, as NumPy float64 unless it is traced."""
-    unit = unit.reshape(unit.shape + (1,) * (values.ndim - unit.ndim))
+    unit = along_series(unit, values)
     if is_traced(values, unit):
         return values * unit * unit
     return np.asarray(values, np.float64) * np.asarray(unit, np.float64) ** 2
@@ -111,7 +116,9 @@ def leverage(weights: Array, variance: Array, status: Array) -> Array:
     failed, bridged = (has(status, s)[..., None] for s in (Status.FAILED, Status.RANK_DEFICIENT))
     counted = (weights > 0) & ~failed
     values = jnp.where(counted, weights, 0) * jnp.where(counted, variance, 0)
-    return jnp.where(failed, jnp.nan, jnp.where(bridged & (values > 1 - _BRIDGE_SHARE), 1, values))
+    # A vast weight magnifies the rounding of its variance.
+    full = values > jnp.where(bridged, 1 - _BRIDGE_SHARE, 1)
+    return jnp.where(failed, jnp.nan, jnp.where(full, 1, values))
 
 
 @functools.partial(jax.jit, static_argnames="added")

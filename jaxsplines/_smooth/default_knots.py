@@ -44,8 +44,8 @@ def with_default_knots(task: Task, constraint: Constraint, lam: Lam | None) -> D
     x, _, weights = task.data.points
     rank, length, ragged = task.data.rank, x.shape[-1], True
     # The number of knots is a shape, so only a lam that is known can decide it.
-    known = lam is not None and not is_traced(lam.mantissa)
-    interpolating = with_rank(np.asarray(known and lam.mantissa == 0), rank - 1)  # type: ignore[union-attr]
+    known = np.nan if lam is None or is_traced(lam.mantissa) else lam.mantissa
+    interpolating = with_rank(np.asarray(np.asarray(known) == 0), rank - 1)
     sizes = _count_usable(x, weights)
     if not is_traced(sizes):
         length, ragged = int(np.max(sizes)), bool(np.ptp(np.asarray(sizes)))

@@ -60,8 +60,8 @@ class ExactSmoother(Smoother):
         (squares,) = reduce_together((lax.stop_gradient(weights * y * y), lax.add, 0))
         self.stiff, light = None, jnp.ones(1)
         if points.weights.shape[1] > 1 and not repairs.are_skipped():
-            self.stiff = has_light_points(points.weights)
-            light = jnp.where(self.stiff, lightest_share(points.weights), 1)
+            self.stiff = has_light_points(weights)
+            light = jnp.where(self.stiff, lightest_share(weights), 1)
         self.least_misfit = LEAST_RELATIVE_MISFIT * light * squares
         y, weights = grid.in_order(y), grid.in_order(weights)
         gaps = pad_axis(jnp.diff(grid.x).T / grid.spacing[None], 1, 0)

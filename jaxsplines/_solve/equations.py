@@ -16,6 +16,7 @@ from typing import NamedTuple, Protocol
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsplines._solve.lam import Lam
 from jaxsplines._solve.loss import Quadratic
 from jaxsplines._solve.penalty import StrengthRange
 
@@ -135,6 +136,10 @@ class Equations(abc.ABC):
     @abc.abstractmethod
     def invert(self, gram: Array, prior: Prior) -> FreeInverse:
         """Factor the equations, whatever constraint the model has."""
+
+    def strength_for(self, lam: Lam | None) -> Array:
+        """The `(penalties, series)` strengths of `(series, penalties)` lams."""
+        return jnp.zeros_like(self.log_unit) if lam is None else lam.strength(self.log_unit.T).T
 
     def directions(self) -> tuple[Array, Array]:
         """`(size, size, series)` unknowns that span the rest, and which of them cost no penalty.

@@ -62,9 +62,9 @@ class Solution(NamedTuple):
 
 def strength_of(lam: Lam | None, equations: Equations, gram: Array) -> Array:
     """`(penalties, series)` strengths, each at most the one that is as good as infinite."""
+    strength = equations.strength_for(lam)
     if lam is None:
-        return jnp.zeros_like(equations.log_unit)
-    strength = lam.strength(equations.log_unit.T).T
+        return strength
     return equations.strength_range(gram, known_scale=False).capped(strength)
 
 
@@ -73,6 +73,14 @@ def edf_of(prior: Prior, inverse: Inverse, gram: Array, rank: Array) -> Array:
     if not len(prior.strength):
         return rank.astype(gram.dtype)
     return jnp.where((prior.strength == 0).all(axis=0), rank, inverse.edf(gram))
+
+
+def may_feel_rounding(equations: Equations, gram: Array, condition: Array) -> Array:
+    """Whether the rounding of x to float32 could show in the curve."""
+    # The condition takes no account of a B-spline that its points barely reach.
+    diagonal = equations.diagonal(gram)
+    imbalance = largest_row(diagonal) * largest_row(divide_or_zero(1, diagonal))
+    return condition * imbalance > _SUSPECT_CONDITION
 
 
 def _overshoots(model: Model, unknowns: Array, spread: Array, dtype: DTypeLike) -> Array:
@@ -138,6 +146,7 @@ class Problem:
         status |= inverse.status | flag(deficient, Status.RANK_DEFICIENT)
         if repairs.are_skipped():
             status |= repairs.mark(inexact | self.stiff.suspects)
+        inexact |= self.stiff.beyond_repair
         status |= flag(~deficient & inexact, Status.ILL_CONDITIONED)
 
         if jnp.dtype(dtype) == jnp.float32:
@@ -201,10 +210,8 @@ class Problem:
     def _flag_coarse_x(
         self, factored: Factorisation, inverse: Inverse, state: Array, unflagged: Array
     ) -> Array:
-        # The condition takes no account of a B-spline that its points barely reach.
-        diagonal = self.equations.diagonal(self.first.gram)
-        imbalance = largest_row(diagonal) * largest_row(divide_or_zero(1, diagonal))
-        suspect = unflagged & ~self.failed & (factored.condition * imbalance > _SUSPECT_CONDITION)
+        suspect = may_feel_rounding(self.equations, self.first.gram, factored.condition)
+        suspect &= unflagged & ~self.failed
 
         def confirmed() -> Array:
             error = error_from_x(self.model, self.inputs, self.screening, inverse, state)

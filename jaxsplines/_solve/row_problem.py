@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsplines._backend.arithmetic import divide_or_zero, einsum, lookup, pad_axis, where_rows
+from jaxsplines._backend.arithmetic import divide_or_zero, einsum, pad_axis, where_rows
 from jaxsplines._data.status import Status, flag
 from jaxsplines._linalg import dense
 from jaxsplines._linalg.gram_schmidt import Orthogonalised, orthogonalise
@@ -53,9 +53,7 @@ class RowProblem:
         self.loss = model.loss(inputs, self.screening)
         self.equations = equations = model.equations(inputs)
         self.series, self.points = self.loss.weights.shape
-        if strength is None:
-            lam, unit = inputs.lam, equations.log_unit
-            strength = jnp.zeros_like(unit) if lam is None else lam.strength(unit.T).T
+        strength = equations.strength_for(inputs.lam) if strength is None else strength
         self.cone, most = None, jnp.array(_STIFFEST)
         if isinstance(equations, ConeEquations):
             self.cone = equations.cone
@@ -162,8 +160,11 @@ class RowProblem:
         highest = lax.top_k(lax.stop_gradient(leverages), count)[1]
         pulses = jax.nn.one_hot(highest, factors.weights.shape[1], dtype=leverages.dtype)
         units = factors.scales * factors.columns
-        shares = lookup(factors.weights[:, None] * units, highest[:, None])
-        steps = factors.steps_along(pulses - einsum("sjk,sjr->skr", shares, units))
+        # The first pass takes out the heavy rows, whose rounding hides the light ones.
+        for _ in range(2):
+            shares = einsum("sjr,skr->sjk", factors.weights[:, None] * units, pulses)
+            pulses -= einsum("sjk,sjr->skr", shares, units)
+        steps = factors.steps_along(pulses)
         residuals = divide_or_zero(self.by_kind(factors.residuals)[0], 1 - leverages)
         return jnp.put_along_axis(residuals, highest, steps, axis=1, inplace=False)
 

@@ -72,7 +72,9 @@ def _change_from_rounded_x(problem: RowProblem) -> Array:
 def _rounding(x: Array) -> Array:
     # Points that are tied now may not have been before they were rounded.
     noise = _noise(lax.broadcasted_iota(jnp.int64, x.shape, 1) + 1)
-    return jnp.where(jnp.isfinite(x), noise * jnp.abs(x) * float(jnp.finfo(jnp.float32).eps), 0)
+    # Values with few digits, such as years, were exact.
+    rounded = jnp.isfinite(x) & (lax.reduce_precision(x, 11, mantissa_bits=12) != x)
+    return jnp.where(rounded, noise * jnp.abs(x) * float(jnp.finfo(jnp.float32).eps), 0)
 
 
 def _noise(keys: Array) -> Array:

@@ -1,7 +1,7 @@
 """Fit all series of a tile by one matrix product, if they share everything but y.
 
 Least squares without a constraint is linear in y: the unknowns are `(B'WB + lam S)^-1 B'W y`.
-A tile that has a gap, or whose equations need a bridge or refinement, takes the general way.
+A tile that has a gap, or whose equations need a bridge or any repair, takes the general way.
 """
 
 from collections.abc import Callable
@@ -18,9 +18,10 @@ from jaxsplines._data.arrays import PyTree
 from jaxsplines._solve.design import transpose_of
 from jaxsplines._solve.equations import Prior
 from jaxsplines._solve.model import Inputs, Model
-from jaxsplines._solve.problem import Solution, edf_of, strength_of
+from jaxsplines._solve.problem import Solution, edf_of, may_feel_rounding, strength_of
 from jaxsplines._solve.rank import SINGULAR_CONDITION
 from jaxsplines._solve.spline_model import SplineModel
+from jaxsplines._solve.stiff import Stiff
 
 # How many series are looked at for gaps before the product is tried.
 _GLANCE = 16
@@ -42,6 +43,9 @@ class SolutionOperator:
         self.unweighted = equations.solve(inverse, prior.strength, gram, transpose_of(design))[0]
         self.matrix = self.unweighted * self.weights
         self.conditions = inverse.conditions(gram)
+        self.feels_rounding = may_feel_rounding(equations, gram, self.conditions[1])
+        stiff = Stiff(model, grid, equations, self.screening.failed, lambda: gram)
+        self.stiff = stiff.suspects if stiff.mask is None else stiff.mask
         self.edf = edf_of(prior, inverse, gram, inverse.dimension)
 
     @classmethod
@@ -63,6 +67,8 @@ class SolutionOperator:
         sound = (whole < SINGULAR_CONDITION) & (of_gram < largest_condition(dtype))
         sound &= (gain < largest_overshoot(self.model.degree, dtype) ** 2) & ~screening.failed
 
+        sound &= ~self.stiff & ~(self.feels_rounding & (jnp.dtype(dtype) == jnp.float32))
+
         def multiply() -> Array:
             # Rows add up to 1 only to within the condition number, which y's level must not meet.
             level = lax.dynamic_slice_in_dim(y, self.weights.argmax(), 1, axis=1)
@@ -82,7 +88,7 @@ class SolutionOperator:
     def applies_to(self, solution: Solution) -> Array:
         """Whether the matrix holds for every series of a tile with this solution."""
         complete = solution.screening.n_points == self.screening.n_points
-        return (complete & (solution.status == 0) & ~solution.screening.failed).all()
+        return (complete & (solution.status == 0) & ~solution.screening.failed & ~self.stiff).all()
 
     def tangents(self, y_change: Array) -> tuple[PyTree, Array, Array]:
         """The changes in the results, the edf and the unknowns, for a change in y."""

@@ -28,6 +28,8 @@ Result = TypeVar("Result")
 
 # A point is light if it has less than this share of its series' largest weight.
 _LIGHT = 1e-5
+# Below this share, not even refinement can recover it from the normal equations.
+_LOST = 1e-12
 # Up to this condition the normal equations are good for every purpose, light points or not.
 _HARMLESS_CONDITION = 1e8
 # The most arithmetic, and memory in a gradient, that one solve of a `RowProblem` may take.
@@ -90,7 +92,7 @@ class Stiff:
     """The stiff series of a tile.
 
     `mask` is `(series,)`, or None if there can be none or repairs are skipped. `suspects` is a
-    cheaper mask that includes it.
+    cheaper mask that includes it. `beyond_repair` marks stiff series that are too large for rows.
 
     Args:
         gram: Gives the tile's Gram matrix, if it is needed.
@@ -106,20 +108,23 @@ class Stiff:
     ) -> None:
         self.model, self.inputs, self.size = model, inputs, len(equations.idle)
         self.mask: Array | None = None
-        self.suspects = jnp.zeros(1, bool)
-        if _elements(inputs, self.size) * self.size > _MOST_WORK:
-            return
+        self.suspects = self.beyond_repair = jnp.zeros(1, bool)
         weights, masks = inputs.points.weights, []
-        if isinstance(equations, ConeEquations) and inputs.lam is not None:
-            strength = inputs.lam.strength(equations.log_unit.T).T
-            self.suspects = equations.falls_short(gram(), strength)
+        affordable = _elements(inputs, self.size) * self.size <= _MOST_WORK
+        if affordable and isinstance(equations, ConeEquations) and inputs.lam is not None:
+            self.suspects = equations.falls_short(gram(), equations.strength_for(inputs.lam))
             masks.append(self.suspects)
         if weights.shape[1] > 1:
             self.suspects |= has_light_points(weights)
-        if weights.shape[1] > 1 and not repairs.are_skipped():
-            masks.append(_by_weights(inputs, equations, gram))
-        if masks and not repairs.are_skipped():
-            self.mask = functools.reduce(jnp.logical_or, masks) & ~failed
+            if not repairs.are_skipped():
+                masks.append(_by_weights(inputs, equations, gram))
+        if not masks or repairs.are_skipped():
+            return
+        stiff = functools.reduce(jnp.logical_or, masks) & ~failed
+        if affordable:
+            self.mask = stiff
+        else:
+            self.beyond_repair = stiff & (lightest_share(weights) < _LOST)
 
     def choose(self, of_stiff: Array, of_others: Array) -> Array:
         """Take each series' part from one of two arrays that have the series last."""

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxsplines as js
-from tests.support import AT, INDEX, X, Y, assert_close, central_difference, no_compilation
+from tests.support import AT, INDEX, NOISE, X, Y, assert_close, central_difference, no_compilation
 from tests.sweep import exact
 
 KNOTS, LAM = np.array([0.25, 0.5, 0.75]), 1e-3
@@ -54,6 +54,20 @@ def test_derivatives_hold_at_anchors(x64):
 def test_leave_one_out_chooses_alike_however_heavy_the_anchors(x64, basis):
     fit = js.smooth(X, Y, basis, weights=WEIGHTS, criterion="loocv")
     assert_close(fit.edf, fit.edf[0], rtol=1e-3)
+
+
+def test_many_series_on_one_grid_are_repaired_too(x64):
+    fit = js.fit(X, np.tile(Y, (8, 1)), BASIS, weights=WEIGHTS[1])
+    assert fit.ok.all()
+    assert_close(fit.fitted[3], exact.solve(SPACE, Y, WEIGHTS[1]).fitted, atol=1e-9)
+
+
+def test_an_anchor_does_not_hide_a_free_knot():
+    y = np.abs(X - 0.3) + np.where(np.isin(INDEX, [0, 39]), 0, NOISE / 10)
+    weights = np.where(np.isin(INDEX, [0, 39]), 1e15, 1)
+    fit = js.fit_free_knots(X, y, js.BSplineBasis(1, degree=1), weights=weights)
+    assert fit.ok
+    assert_close(fit.knots, [0.3], atol=0.01)
 
 
 def test_a_fit_that_has_needed_repairs_compiles_nothing_more():
