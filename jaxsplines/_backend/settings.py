@@ -22,7 +22,7 @@ def own_settings(public: Public) -> Public:
         for name, member in list(vars(public).items()):
             if name in _SPECIAL_METHODS or not name.startswith("_"):
                 setattr(public, name, _member_with_own_settings(member))
-        return public  # type: ignore[return-value]
+        return public
 
     @functools.wraps(public)
     def wrapped(*args: Any, **kwargs: Any) -> Any:

@@ -47,9 +47,9 @@ class BasisEstimate(CurveEstimate):
         return FittedSpline.map(FittedSpline.sums, *self._problem)
 
     def posterior(self) -> PyTree:
-        model, *arrays = self._problem
+        model, inputs, *arrays = self._problem
         free = dataclasses.replace(model, constraint=None)
-        return FittedSpline.map(FittedSpline.posterior, free, *arrays)
+        return FittedSpline.map(FittedSpline.posterior, free, inputs, *arrays)
 
     def leverage(self, posterior: BandPosterior) -> Array:
         if self.binding is not None:

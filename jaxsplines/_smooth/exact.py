@@ -85,6 +85,7 @@ class ExactSmoother(Smoother):
         misfit, log_determinant = kalman.evidence(self.steps, noise)
 
         def from_residuals() -> Array:
+            assert stiff is not None
             # The filter's own sum cancels when the curve goes through heavy points.
             _, weights, y = self.steps
             exact = (weights * y * kalman.residuals(self.steps, noise)[0]).sum(axis=0)
