@@ -100,7 +100,6 @@ class _Flags(NamedTuple):
     """What is known of a fit that decides which flags it can earn."""
 
     parked_knots: bool
-    given_knots: bool
     chosen_lam: bool
 
 
@@ -111,16 +110,14 @@ def fit_in_basis(
     smoothing: tuple[Roughness, Smoothness] | None = None,
     *,
     knot_counts: Array | None = None,
-    given_knots: bool = True,
 ) -> BasisEstimate:
     """Solve the problem that `prepare` set up, without reporting its flags.
 
     Args:
         knot_counts: How many knots each series uses, if the rest are parked on the right end.
-        given_knots: As for `Task.outcome`.
     """
     check_constraint(constraint, task.space)
-    run = functools.partial(_fit, task, family, constraint, smoothing, knot_counts, given_knots)
+    run = functools.partial(_fit, task, family, constraint, smoothing, knot_counts)
     roughness, smoothness = smoothing or (None, None)
     kind = task.space, family, constraint, roughness
     return repairs.when_needed(kind, run, (task, smoothness, knot_counts))
@@ -132,7 +129,6 @@ def _fit(
     constraint: Constraint | None,
     smoothing: tuple[Roughness, Smoothness] | None,
     knot_counts: Array | None,
-    given_knots: bool,
 ) -> BasisEstimate:
     space = task.space
     roughness, lam, lam_status, chosen = None, None, None, False
@@ -142,7 +138,7 @@ def _fit(
         lam, lam_status = _choose_lam(SplineModel(family, space, roughness), task, smoothness)
         chosen = smoothness.for_each_series
     model = SplineModel(family, space, roughness, constraint)
-    flags = _Flags(knot_counts is not None, given_knots, chosen)
+    flags = _Flags(knot_counts is not None, chosen)
     outcome, binding = _solve(model, flags, task, lam, lam_status)
     return BasisEstimate(
         **outcome._asdict(),
@@ -188,7 +184,6 @@ def _solve(
         solution.edf,
         solution.results,
         link=not model.family.is_quadratic,
-        given_knots=flags.given_knots,
     )
     if flags.parked_knots:
         outcome = outcome._replace(status=outcome.status & ~Status.KNOT_OUTSIDE.value)

@@ -60,6 +60,12 @@ def flag_crowded_x(x: Array) -> Array:
     return _flag_if(suspect, lambda: _is_rounded(x, _rounding(x, jnp.zeros(1))).any(axis=1))
 
 
+def flag_merged_x(x: Array, tied: Array) -> Array:
+    """Flag sorted x whose ties may be of float32's making, since near zero it has gaps as small."""
+    gaps, rounding = jnp.diff(x), _rounding(ends_of(x), jnp.zeros(1)).max(axis=1, keepdims=True)
+    return flag(tied & ((gaps > 0) & (gaps < rounding)).any(axis=1), Status.COARSE_X)
+
+
 def flag_shifted(shifts: Array, x: Array, spread: Array) -> Array:
     """Flag a curve that moves visibly when x is rounded, given its `shifts` for a unit step."""
     error = _rounding(x, jnp.zeros(1))

@@ -18,7 +18,7 @@ from jax import Array, lax
 from jaxsplines._backend.arithmetic import divide_or_zero, pad_axis, safe_sqrt, take
 
 # What rounding leaves of a row that has cancelled. A heavy weight would make information of it.
-NOISE = 2.0**-45
+NOISE = 2.0**-48
 
 
 class Orthogonalised(NamedTuple):
@@ -77,10 +77,12 @@ def orthogonalise(
     eligible = pad_axis(~held, 0, 1, axis=1)
 
     def cleaned(matrix: Array, done: Array) -> Array:
-        """Clear the rows that are used up. Clearing part of a row would make a new one."""
+        """Clear the rows that the solution meets. Clearing part of a row would make a new one."""
         fixed, left = lax.stop_gradient(matrix), ~done[..., None]
         small = jnp.abs(fixed) < NOISE * jnp.abs(fixed[..., rows:]).max(axis=2, keepdims=True)
-        used_up = (small | ~left | ~eligible[..., None]).all(axis=1, keepdims=True)
+        used_up = (small | ~left | pad_axis(held, 0, 1, axis=1)[..., None]).all(
+            axis=1, keepdims=True
+        )
         used_up &= (jnp.arange(rows + size) < rows)[None, None]
         return matrix - jnp.where(used_up & small & left, fixed, 0)
 

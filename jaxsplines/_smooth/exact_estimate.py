@@ -17,7 +17,7 @@ from jaxsplines._data.points import Data, Points
 from jaxsplines._data.pytrees import pytree, replace
 from jaxsplines._data.status import merge
 from jaxsplines._fit.basis_estimate import BasisEstimate
-from jaxsplines._fit.rounding import flag_crowded_x, flag_shifted
+from jaxsplines._fit.rounding import flag_crowded_x, flag_merged_x, flag_shifted
 from jaxsplines._fit.task import Outcome, Task
 from jaxsplines._results.estimate import CurveEstimate
 from jaxsplines._smooth.curve import Curve
@@ -189,4 +189,5 @@ def _flag_coarse_x(smoother: ExactSmoother, curve: Curve, strength: Array, point
         return flag_shifted(slopes + smoother.turning(strength), curve.x, points.spread)
 
     suspect = crowded > 0 if smoother.stiff is None else (crowded > 0) | smoother.stiff
-    return repairs.flags_if(jnp.broadcast_to(suspect, smoother.failed.shape), confirmed)
+    merged = flag_merged_x(curve.x, smoother.grid.distinct < smoother.grid.usable)
+    return merged | repairs.flags_if(jnp.broadcast_to(suspect, smoother.failed.shape), confirmed)

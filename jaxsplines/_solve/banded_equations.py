@@ -19,6 +19,8 @@ from jaxsplines._solve.equations import CONDITION_PER_INFLATION, Equations, Prio
 from jaxsplines._solve.penalty import Penalty, StrengthRange
 
 _LEAST_RELATIVE_PIVOT = 1e-15
+# A span below this share of the domain is too short for a penalty's band.
+_CROWDED = 1e-8
 
 
 class NullPart(NamedTuple):
@@ -126,6 +128,12 @@ class BandedEquations(Equations):
     def penalty_roots(self) -> list[Array]:
         identity = super().directions()[0]
         return [] if self.penalty is None else [self.penalty.root_of(identity)]
+
+    def has_crowded_knots(self) -> Array:
+        if self.penalty is None:
+            return super().has_crowded_knots()
+        spans = jnp.diff(self.breaks)
+        return ((spans > 0) & (spans < _CROWDED * spans.sum(axis=1, keepdims=True))).any(axis=1)
 
     def directions(self) -> tuple[Array, Array]:
         (identity, none), penalty = super().directions(), self.penalty

@@ -137,6 +137,10 @@ class Equations(abc.ABC):
     def invert(self, gram: Array, prior: Prior) -> FreeInverse:
         """Factor the equations, whatever constraint the model has."""
 
+    def has_crowded_knots(self) -> Array:
+        """`(series,)`: where the penalty between near ties of knots could round the rest away."""
+        return jnp.zeros(1, bool)
+
     def strength_for(self, lam: Lam | None) -> Array:
         """The `(penalties, series)` strengths of `(series, penalties)` lams."""
         return jnp.zeros_like(self.log_unit) if lam is None else lam.strength(self.log_unit.T).T

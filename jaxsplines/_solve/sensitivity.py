@@ -41,9 +41,7 @@ def error_from_x(
 def error_of_rows(problem: RowProblem, fit: RowFit, dtype: DTypeLike) -> Array:
     """The same for stiff series, in which the rounding of float64 can show too."""
     design, factors = problem.design, fit.factors
-    errors = jnp.where(
-        design != 0, NOISE / 4 * _noise(lax.bitcast_convert_type(design, jnp.int64)), 0
-    )
+    errors = jnp.where(design != 0, NOISE * _noise(lax.bitcast_convert_type(design, jnp.int64)), 0)
     if jnp.dtype(dtype) == jnp.float32:
         errors += _change_from_rounded_x(problem)
 

@@ -1,11 +1,10 @@
 """Find the *stiff* series, whose heavy points round their light ones out of the normal equations.
 
-Under a constraint, the penalty between very close knots can do the same. Whatever the solver
+The penalty between very close knots can do the same. Whatever the solver
 computes for a tile, it computes again for these series from a `RowProblem`. Fits that can have none
 never compile that, and tiles that have none never run it.
 """
 
-import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -92,7 +91,7 @@ class Stiff:
     """The stiff series of a tile.
 
     `mask` is `(series,)`, or None if there can be none or repairs are skipped. `suspects` is a
-    cheaper mask that includes it. `beyond_repair` marks stiff series that are too large for rows.
+    cheaper mask that includes it. `beyond_repair` marks those that are wrong unless repaired.
 
     Args:
         gram: Gives the tile's Gram matrix, if it is needed.
@@ -107,24 +106,22 @@ class Stiff:
         gram: Callable[[], Array],
     ) -> None:
         self.model, self.inputs, self.size = model, inputs, len(equations.idle)
+        weights, crowded = inputs.points.weights, equations.has_crowded_knots()
+        weighted, short = weights.shape[1] > 1, None
+        if isinstance(equations, ConeEquations) and inputs.lam is not None:
+            short = equations.falls_short(gram(), equations.strength_for(inputs.lam))
+        by_knots = crowded if short is None else crowded | short
+        self.suspects = by_knots | has_light_points(weights) if weighted else by_knots
         self.mask: Array | None = None
-        self.suspects = self.beyond_repair = jnp.zeros(1, bool)
-        weights, masks = inputs.points.weights, []
-        affordable = _elements(inputs, self.size) * self.size <= _MOST_WORK
-        if affordable and isinstance(equations, ConeEquations) and inputs.lam is not None:
-            self.suspects = equations.falls_short(gram(), equations.strength_for(inputs.lam))
-            masks.append(self.suspects)
-        if weights.shape[1] > 1:
-            self.suspects |= has_light_points(weights)
-            if not repairs.are_skipped():
-                masks.append(_by_weights(inputs, equations, gram))
-        if not masks or repairs.are_skipped():
+        self.beyond_repair = crowded
+        # Crowded knots alone are too rare to repay compiling the rows for every smoother.
+        if repairs.are_skipped() or not (weighted or short is not None):
             return
-        stiff = functools.reduce(jnp.logical_or, masks) & ~failed
-        if affordable:
-            self.mask = stiff
+        stiff = by_knots | _by_weights(inputs, equations, gram) if weighted else by_knots
+        if _elements(inputs, self.size) * self.size <= _MOST_WORK:
+            self.mask = stiff & ~failed
         else:
-            self.beyond_repair = stiff & (lightest_share(weights) < _LOST)
+            self.beyond_repair |= stiff & (lightest_share(weights) < _LOST)
 
     def choose(self, of_stiff: Array, of_others: Array) -> Array:
         """Take each series' part from one of two arrays that have the series last."""
