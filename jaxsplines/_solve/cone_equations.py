@@ -81,7 +81,11 @@ class ConeEquations(BandedEquations):
 
     def directions(self) -> tuple[Array, Array]:
         """The edges of the cone, whose multiples are to be positive."""
-        return self.cone.edges() * ~self.idle[None], jnp.zeros_like(self.idle)
+        # The edges that no inequality bounds are the constant, or the lines.
+        unbounded = ~self.cone.applies & ~self.idle
+        nullity = 0 if self.penalty is None else len(self.penalty.null)
+        costless = unbounded & (unbounded.sum(axis=0, keepdims=True) <= nullity)
+        return self.cone.edges() * ~self.idle[None], costless
 
     def falls_short(self, gram: Array, strength: Array) -> Array:
         """Where the strength that the factor can hold is too far below the one asked for.

@@ -58,7 +58,7 @@ class RowProblem:
         if isinstance(equations, ConeEquations):
             self.cone = equations.cone
             if equations.penalty is not None:
-                # No edge is exactly free of the penalty, so the strength must leave rounding small.
+                # A sum of edges is free of the penalty only to rounding, which must stay small.
                 stiff = jnp.exp(-equations.penalty.log_softest) * self.screening.total_weight
                 most = lax.stop_gradient(_STIFFEST_IN_CONE * stiff[None])
         self.strength = jnp.where(strength > most, most, strength)
