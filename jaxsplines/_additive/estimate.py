@@ -101,13 +101,15 @@ def solve_additive(
     given: Lams,
     rounded_from: tuple[Array, ...],
     level: Axis,
+    light_points: bool | None,
 ) -> AdditiveEstimate:
-    """Fit the model, without reporting. `rounded_from` and `level` are as in a `Task`."""
+    """Fit the model, without reporting. The last three arguments are as in a `Task`."""
     model = AdditiveModel(
         family,
         degrees=tuple(basis.degree for basis in table.bases),
         factors=tuple(label.kind == "factor" for label in labels),
         roughness=tuple(label.roughness for label in labels),
+        light_points=light_points,
     )
     arrays = table, data, given, rounded_from
 

@@ -33,6 +33,7 @@ from jaxsplines._data.columns import (
     value_or_column,
 )
 from jaxsplines._data.level import split_level
+from jaxsplines._data.points import may_have_light_points
 from jaxsplines._data.report import report
 from jaxsplines._data.samples import as_samples, read_for_rows
 from jaxsplines._fit.task import prepare
@@ -124,7 +125,15 @@ def fit_additive(
     given = tuple(lam.for_batch(rank, dtype) if (lam := lams.get(name)) else None for name in terms)
     layout = Table(bases, xs, on_device(counted))
     estimate = solve_additive(
-        distribution, criterion, labels, layout, rows, given, rounded_from, level
+        distribution,
+        criterion,
+        labels,
+        layout,
+        rows,
+        given,
+        rounded_from,
+        level,
+        may_have_light_points(weights),
     )
     report(estimate.status)
     return AdditiveFit(estimate, offset_column)

@@ -3,10 +3,15 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import divide_or_zero, greater, lesser, reduce_together
+from jaxsplines._data.arrays import AnyArray, is_traced
 from jaxsplines._data.status import Status, flag, has
+
+# A point is light if it has less than this share of its series' largest weight.
+LIGHT = 1e-5
 
 
 class Points(NamedTuple):
@@ -78,6 +83,22 @@ class Data(NamedTuple):
 def equal_weights(like: Array) -> Array:
     """Weights of 1. The barrier keeps XLA from folding sums of a million of them, slowly."""
     return lax.optimization_barrier(jnp.ones((1,) * like.ndim, like.dtype))
+
+
+def may_have_light_points(weights: AnyArray | None) -> bool | None:
+    """Whether some positive weight of a batch is light; None if the host cannot tell."""
+    if weights is None:
+        return False
+    if is_traced(weights) or not getattr(weights, "is_fully_addressable", True):
+        return None
+    weights = np.asarray(weights)
+    if weights.dtype == bool or not weights.size:
+        return False
+    least, most = weights.min(), weights.max()
+    if not least > 0:
+        positive = weights[weights > 0]
+        least, most = (positive.min(), positive.max()) if positive.size else (1, 1)
+    return bool(least < LIGHT * float(most))
 
 
 class Screening(NamedTuple):

@@ -31,6 +31,9 @@ from jaxsplines._solve.sums import Sums
 from jaxsplines._solve.variance import coefficient_covariance, variance_at
 from jaxsplines._splines.basis import Basis
 
+# Free knots are flagged for coarse x only where their curve is this many times too steep.
+_FREE_KNOTS_SLACK = 100.0
+
 
 @pytree
 class BasisEstimate(CurveEstimate):
@@ -100,6 +103,7 @@ class _Flags(NamedTuple):
     """What is known of a fit that decides which flags it can earn."""
 
     parked_knots: bool
+    free_knots: bool
     chosen_lam: bool
 
 
@@ -110,16 +114,18 @@ def fit_in_basis(
     smoothing: tuple[Roughness, Smoothness] | None = None,
     *,
     knot_counts: Array | None = None,
+    free_knots: bool = False,
 ) -> BasisEstimate:
     """Solve the problem that `prepare` set up, without reporting its flags.
 
     Args:
         knot_counts: How many knots each series uses, if the rest are parked on the right end.
+        free_knots: Whether the knots were fitted to x as it was rounded.
     """
     check_constraint(constraint, task.space)
-    run = functools.partial(_fit, task, family, constraint, smoothing, knot_counts)
+    run = functools.partial(_fit, task, family, constraint, smoothing, knot_counts, free_knots)
     roughness, smoothness = smoothing or (None, None)
-    kind = task.space, family, constraint, roughness
+    kind = task.space, task.light_points, family, constraint, roughness
     return repairs.when_needed(kind, run, (task, smoothness, knot_counts))
 
 
@@ -129,16 +135,17 @@ def _fit(
     constraint: Constraint | None,
     smoothing: tuple[Roughness, Smoothness] | None,
     knot_counts: Array | None,
+    free_knots: bool,
 ) -> BasisEstimate:
-    space = task.space
+    model_of = functools.partial(SplineModel, family, task.space, light_points=task.light_points)
     roughness, lam, lam_status, chosen = None, None, None, False
     if smoothing is not None:
         roughness, smoothness = smoothing
         # lam is chosen without the constraint, under which the criteria are not smooth.
-        lam, lam_status = _choose_lam(SplineModel(family, space, roughness), task, smoothness)
+        lam, lam_status = _choose_lam(model_of(roughness), task, smoothness)
         chosen = smoothness.for_each_series
-    model = SplineModel(family, space, roughness, constraint)
-    flags = _Flags(knot_counts is not None, chosen)
+    model = model_of(roughness, constraint)
+    flags = _Flags(knot_counts is not None, free_knots, chosen)
     outcome, binding = _solve(model, flags, task, lam, lam_status)
     return BasisEstimate(
         **outcome._asdict(),
@@ -183,6 +190,7 @@ def _solve(
         status if lam_status is None else merge(lam_status, status),
         solution.edf,
         solution.results,
+        judged=solution.results / _FREE_KNOTS_SLACK if flags.free_knots else solution.results,
         link=not model.family.is_quadratic,
     )
     if flags.parked_knots:

@@ -17,7 +17,7 @@ from jaxsplines._data.arrays import (
 )
 from jaxsplines._data.axis import Axis
 from jaxsplines._data.level import split_level
-from jaxsplines._data.points import Data, Screening
+from jaxsplines._data.points import Data, Screening, may_have_light_points
 from jaxsplines._data.pytrees import pytree, static
 from jaxsplines._data.samples import as_samples
 from jaxsplines._data.status import edf_unless_failed, merge
@@ -46,6 +46,8 @@ class Task:
     """Its origin has been taken off y."""
     points_outside: bool = static()
     """False promises that the domain holds every point, which saves time."""
+    light_points: bool | None = static()
+    """Whether some weights are far below others, or None if that is not known."""
 
     @property
     def space(self) -> Space:
@@ -62,20 +64,20 @@ class Task:
         edf: Array,
         coefficients: Array,
         *,
+        judged: Array | None,
         link: bool = False,
-        given_knots: bool = True,
     ) -> Outcome:
         """Join the flags of the data, the basis and the solver; failed series have no edf.
 
         Args:
             link: Whether the coefficients are on a family's link scale.
-            given_knots: False if the knots were made to suit x as it was rounded.
+            judged: The coefficients by whose steepness to judge the rounding of x, if any.
         """
         coarse = flag_rounded_x(
             self.data,
             self.basis,
             self.rounded_from,
-            coefficients if given_knots else None,
+            judged,
             link=link,
         )
         status = merge(screening.status, self.breaks()[1], others, coarse)
@@ -110,9 +112,9 @@ def prepare(
 
     y = with_rank(y, rank)
     level, centred = split_level(x, y, weights, dtype, free=free_level)
-    weights = on_device(weights)
+    light, weights = may_have_light_points(weights), on_device(weights)
     placed, offsets = basis.place_and_measure(with_rank(x, rank), weights, dtype, y)
     data = Data(offsets, on_device(centred), weights, on_device(offset))
     narrow_already = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize <= 4
     rounded_from = placed.known_axis.origin[..., 0] * narrow_already
-    return Task(data, placed, rounded_from, level, basis.domain_offsets is not None)
+    return Task(data, placed, rounded_from, level, basis.domain_offsets is not None, light)

@@ -20,6 +20,7 @@ from jaxsplines._data.arrays import (
     is_traced,
     whole_number,
 )
+from jaxsplines._data.points import may_have_light_points
 from jaxsplines._data.pytrees import pytree, remembered, select_series, without_shared_axes
 from jaxsplines._data.samples import as_offset
 from jaxsplines._results import response, statistics
@@ -28,7 +29,6 @@ from jaxsplines._results.estimate import CurveEstimate
 from jaxsplines._results.intervals import BandKind, band, check_level, checked_kind, tube_of
 from jaxsplines._results.knot_errors import FreeKnots, knot_ends, profiled_errors
 from jaxsplines._results.summary import flag_lines, statistics_lines
-from jaxsplines._solve.stiff import has_mild_weights
 from jaxsplines._solve.sums import Sums, unit_of
 from jaxsplines._splines.basis import Basis
 from jaxsplines._splines.query import as_query
@@ -269,7 +269,7 @@ class Fit(BaseFit):
 
 def _from_data(statistic: Callable[..., PyTree], estimate: CurveEstimate, *more: PyTree) -> PyTree:
     """Compute a statistic, with the repairs for stiff series only if there may be some."""
-    mild = has_mild_weights(estimate.require_data("statistics").weights)
+    mild = may_have_light_points(estimate.require_data("statistics").weights) is False
     with repairs.skipped(mild):
         return statistic(estimate, *more)
 

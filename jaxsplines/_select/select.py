@@ -191,7 +191,12 @@ def select(
     if chosen is not None:
         basis, counts = chosen
         task = Task(
-            data._replace(x=stacks[0].x), basis, stacks[0].rounded_from, task.level, outside
+            data._replace(x=stacks[0].x),
+            basis,
+            stacks[0].rounded_from,
+            task.level,
+            outside,
+            task.light_points,
         )
         estimate = fit_in_basis(task, knot_counts=counts)
         status = _merged(estimate.status, selection.status)

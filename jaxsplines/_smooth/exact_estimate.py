@@ -176,7 +176,7 @@ def _solve(
     if chosen_lam:
         status |= flag_interpolation(Lam.stack([lam]), screening.n_points, edf, known_scale=False)
     status = merge(status, flags)
-    outcome = task.outcome(screening, status, edf, coefficients, given_knots=False)
+    outcome = task.outcome(screening, status, edf, coefficients, judged=None)
     return outcome, Curve(grid.x, *terms), residue
 
 
@@ -190,4 +190,4 @@ def _flag_coarse_x(smoother: ExactSmoother, curve: Curve, strength: Array, point
 
     suspect = crowded > 0 if smoother.stiff is None else (crowded > 0) | smoother.stiff
     merged = flag_merged_x(curve.x, smoother.grid.distinct < smoother.grid.usable)
-    return merged | repairs.flags_if(jnp.broadcast_to(suspect, smoother.failed.shape), confirmed)
+    return merged | repairs.flags_if(jnp.broadcast_to(suspect, len(curve.values)), confirmed)

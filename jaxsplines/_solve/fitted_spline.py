@@ -162,16 +162,15 @@ def _sums_jvp(model: SplineModel, primals: PyTree, tangents: PyTree) -> tuple[Su
         def sums_at(inputs: Inputs) -> Sums:
             return FittedSpline(model, inputs, coefficients, status).sums_of_coefficients()
 
-        fitted, moves = FittedSpline(model, inputs, coefficients, status), changes.layout.breaks
+        moves = changes.layout.breaks
         if moves is None or not knot_slopes.moments_suffice(model.space):
-            change = change_in(sums_at, inputs, changes)
-        else:
-            design, loss = model.span_design(inputs, fitted.screening), fitted.loss
-            moments = design.moments(loss.weights, loss.weights * loss.y)
-            change = change_in(sums_at, inputs, changes._replace(layout=None))
-            by_knots = knot_slopes.rss_change(design, *moments, fitted.unknowns, moves)
-            squares = change.residual_squares + by_knots / unit**2
-            change = change._replace(residual_squares=squares, deviance=squares, pearson=squares)
-        return fitted.stiff.repaired_change(change, _row_sums, changes)
+            return change_in(sums_at, inputs, changes)
+        fitted = FittedSpline(model, inputs, coefficients, status)
+        design, loss = model.span_design(inputs, fitted.screening), fitted.loss
+        moments = design.moments(loss.weights, loss.weights * loss.y)
+        change = change_in(sums_at, inputs, changes._replace(layout=None))
+        by_knots = knot_slopes.rss_change(design, *moments, fitted.unknowns, moves)
+        squares = change.residual_squares + by_knots / unit**2
+        return change._replace(residual_squares=squares, deviance=squares, pearson=squares)
 
     return sums, model.map(kernel, *primals, sums.unit, changing(tangents[0]))

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +19,6 @@ from jaxsplines._solve.equations import Equations, Inverse, Prior
 from jaxsplines._solve.families import Family
 from jaxsplines._solve.lam import Lam
 from jaxsplines._solve.loss import Loss, Quadratic
-
-if TYPE_CHECKING:
-    from jaxsplines._solve.row_problem import RowFit, RowProblem
 
 Result = TypeVar("Result")
 
@@ -65,6 +62,8 @@ class Model(abc.ABC):
     """A kind of problem: it builds the design and the equations of a tile from its inputs."""
 
     family: Family
+    light_points: bool | None = dataclasses.field(default=None, kw_only=True)
+    """What the host knows of the weights. Stiff series need True for exact derivatives."""
 
     @property
     def has_free_level(self) -> bool:
@@ -93,8 +92,8 @@ class Model(abc.ABC):
         """What a fit keeps, as floating arrays with the series first."""
 
     @abc.abstractmethod
-    def row_results(self, problem: "RowProblem", fit: "RowFit") -> PyTree:
-        """The `results` of a stiff series."""
+    def row_results(self, problem: PyTree, fit: PyTree) -> PyTree:
+        """The `results` of stiff series, from their `RowProblem` and its `RowFit`."""
 
     @abc.abstractmethod
     def footprint(self, inputs: Inputs) -> int:

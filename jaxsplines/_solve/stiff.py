@@ -10,14 +10,14 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxsplines._backend.arithmetic import greater, lesser, reduce_together, where_rows
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._backend.tangents import change_in
 from jaxsplines._data import repairs
-from jaxsplines._data.arrays import PyTree, is_traced, with_rank
+from jaxsplines._data.arrays import PyTree, with_rank
+from jaxsplines._data.points import LIGHT
 from jaxsplines._solve.cone_equations import ConeEquations
 from jaxsplines._solve.equations import Equations, Prior
 from jaxsplines._solve.model import Inputs, Model
@@ -25,9 +25,7 @@ from jaxsplines._solve.row_problem import RowProblem
 
 Result = TypeVar("Result")
 
-# A point is light if it has less than this share of its series' largest weight.
-_LIGHT = 1e-5
-# Below this share, not even refinement can recover it from the normal equations.
+# Below this share of the largest weight, not even refinement recovers a point.
 _LOST = 1e-12
 # Up to this condition the normal equations are good for every purpose, light points or not.
 _HARMLESS_CONDITION = 1e8
@@ -57,17 +55,7 @@ def _elements(inputs: Inputs, size: int) -> int:
 
 @jax.jit
 def has_light_points(weights: Array) -> Array:
-    return lightest_share(weights) < _LIGHT
-
-
-def has_mild_weights(weights: Array | None) -> bool:
-    """Whether the host can tell that no series of a batch has light points."""
-    if weights is None:
-        return True
-    if not repairs.can_look_at(weights):
-        return False
-    light = has_light_points(weights)
-    return not (is_traced(light) or np.asarray(light).any())
+    return lightest_share(weights) < LIGHT
 
 
 def _by_weights(inputs: Inputs, equations: Equations, gram: Callable[[], Array]) -> Array:
@@ -75,7 +63,7 @@ def _by_weights(inputs: Inputs, equations: Equations, gram: Callable[[], Array])
 
     def judge() -> Array:
         weights = lax.stop_gradient(jnp.where(inputs.points.present, inputs.points.weights, 0))
-        heavy = (weights > _LIGHT * weights.max(axis=1, keepdims=True)).sum(axis=1)
+        heavy = (weights > LIGHT * weights.max(axis=1, keepdims=True)).sum(axis=1)
         matrix = lax.stop_gradient(gram())
         unpenalised = equations.invert(matrix, Prior(jnp.zeros_like(equations.log_unit)))
         sound = unpenalised.conditions(matrix)[0] < _HARMLESS_CONDITION
@@ -85,6 +73,13 @@ def _by_weights(inputs: Inputs, equations: Equations, gram: Callable[[], Array])
 
     any_light = has_light_points(inputs.points.weights).any()
     return lax.cond(any_light, judge, lambda: jnp.zeros(inputs.series, bool))
+
+
+def _with_slope_of(value: Array, other: Array) -> Array:
+    """A value that has the derivatives of another."""
+    if not jnp.issubdtype(value.dtype, jnp.floating):
+        return value
+    return value + jnp.where(jnp.isfinite(other), other - lax.stop_gradient(other), 0)
 
 
 class Stiff:
@@ -107,7 +102,7 @@ class Stiff:
     ) -> None:
         self.model, self.inputs, self.size = model, inputs, len(equations.idle)
         weights, crowded = inputs.points.weights, equations.has_crowded_knots()
-        weighted, short = weights.shape[1] > 1, None
+        weighted, short = weights.shape[1] > 1 and model.light_points is not False, None
         if isinstance(equations, ConeEquations) and inputs.lam is not None:
             short = equations.falls_short(gram(), equations.strength_for(inputs.lam))
         by_knots = crowded if short is None else crowded | short
@@ -142,7 +137,12 @@ class Stiff:
         def anew(inputs: Inputs, strength: Array | None) -> Result:
             return redo(RowProblem(model, inputs, None if strength is None else strength.T))
 
-        return self._replaced(results, anew, None if strength is None else strength.T)
+        operand = None if strength is None else strength.T
+        if self.mask is None or model.light_points:
+            return self._replaced(results, anew, self.inputs, operand)
+        # Derivatives of the rows take minutes to compile, so those of the normal equations serve.
+        fixed, *arguments = lax.stop_gradient((results, self.inputs, operand))
+        return jax.tree.map(_with_slope_of, self._replaced(fixed, anew, *arguments), results)
 
     def repaired_change(
         self, tangents: Result, redo: Callable[[RowProblem], Result], changes: Inputs
@@ -153,12 +153,14 @@ class Stiff:
         def anew(inputs: Inputs, changes: Inputs) -> Result:
             return change_in(lambda inputs: redo(RowProblem(model, inputs)), inputs, changes)
 
-        return self._replaced(tangents, anew, changes)
+        return (
+            self._replaced(tangents, anew, self.inputs, changes) if model.light_points else tangents
+        )
 
-    def _replaced(self, results: Result, anew: Callable[..., Result], operand: PyTree) -> Result:
+    def _replaced(self, results: Result, anew: Callable[..., Result], *arguments: PyTree) -> Result:
         if self.mask is None:
             return results
-        series = max(len(leaf) for leaf in jax.tree.leaves((self.inputs, operand)))
+        series = max(len(leaf) for leaf in jax.tree.leaves(arguments))
         results = jax.tree.map(lambda a: jnp.broadcast_to(a, (series, *a.shape[1:])), results)
 
         def kernel(mask: Array, results: Result, *arguments: PyTree) -> Result:
@@ -167,7 +169,7 @@ class Stiff:
             )
 
         def in_small_tiles() -> Result:
-            operands = self.mask, results, self.inputs, operand
+            operands = self.mask, results, *arguments
             footprint = _elements(self.inputs, self.size)
             return map_series(kernel, *operands, rank=1, dtype=jnp.float64, footprint=footprint)
 
