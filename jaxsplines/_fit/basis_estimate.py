@@ -31,9 +31,6 @@ from jaxsplines._solve.sums import Sums
 from jaxsplines._solve.variance import coefficient_covariance, variance_at
 from jaxsplines._splines.basis import Basis
 
-# Free knots are flagged for coarse x only where their curve is this many times too steep.
-_FREE_KNOTS_SLACK = 100.0
-
 
 @pytree
 class BasisEstimate(CurveEstimate):
@@ -190,7 +187,7 @@ def _solve(
         status if lam_status is None else merge(lam_status, status),
         solution.edf,
         solution.results,
-        judged=solution.results / _FREE_KNOTS_SLACK if flags.free_knots else solution.results,
+        judged=None if flags.free_knots else solution.results,
         link=not model.family.is_quadratic,
     )
     if flags.parked_knots:

@@ -72,7 +72,8 @@ def test_an_anchor_does_not_hide_a_free_knot():
 
 def test_a_fit_that_has_needed_repairs_compiles_nothing_more():
     basis = js.BSplineBasis(5, degree=2)
-    js.fit(X, Y, basis, weights=WEIGHTS[1])
+    with pytest.warns(js.FitWarning, match="RANK_DEFICIENT"):
+        gappy = js.fit(X, np.where(X < 0.6, Y, np.nan), basis)
     with no_compilation():
-        fit = js.fit(X, Y, basis, weights=np.ones(40))
-    assert fit.ok
+        whole = js.fit(X, Y, basis)
+    assert gappy.status == js.Status.RANK_DEFICIENT and whole.ok
