@@ -25,7 +25,7 @@ def test_strict_promotion_and_a_transfer_guard_change_nothing(fitter):
             return fit(at), fit.derivative()(at), fit.antiderivative()(at)
         return fit(at), fit.sigma, *fit.interval(at)
 
-    x, y, at = map(jnp.asarray, (X, Y, AT))
+    x, y, at = (jnp.asarray(a.astype(np.float32)) for a in (X, Y, AT))
     with jax.numpy_dtype_promotion("strict"), jax.transfer_guard("disallow"):
         checked = results()
     jax.tree.map(np.testing.assert_array_equal, checked, results())
@@ -33,7 +33,7 @@ def test_strict_promotion_and_a_transfer_guard_change_nothing(fitter):
 
 def test_a_gradient_under_strict_promotion():
     with jax.numpy_dtype_promotion("strict"):
-        slopes = jax.jit(jax.grad(lambda y: js.fit(X, y, BASIS)(0.5)))(Y)
+        slopes = jax.jit(jax.grad(lambda y: js.fit(X, y, BASIS)(0.5)))(Y.astype(np.float32))
     assert_close(slopes @ Y, 0.086512, atol=1e-5)
 
 

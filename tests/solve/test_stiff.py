@@ -41,7 +41,8 @@ def test_derivatives_hold_at_anchors(x64):
             x, y, js.BSplineBasis(KNOTS, domain=(-0.1, 1.1)), weights=WEIGHTS[1], lam=LAM
         )(AT).sum()
 
-    direction, (by_x, by_y) = np.cos(INDEX), jax.jit(jax.grad(curve, (0, 1)))(X, Y)
+    # JAX 0.12 remembers the float32 version of a NumPy array that another test has passed it.
+    direction, (by_x, by_y) = np.cos(INDEX), jax.jit(jax.grad(curve, (0, 1)))(X.copy(), Y.copy())
     assert_close(
         by_x @ direction, central_difference(lambda x: curve(x, Y), X, direction), rtol=1e-5
     )
