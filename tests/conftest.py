@@ -21,6 +21,7 @@ import numpy as np
 import pytest
 
 from jaxsplines._backend import compiled_code
+from jaxsplines._data import repairs
 
 gc.set_threshold(100_000)  # Tracing makes millions of small objects.
 jax.config.update("jax_num_cpu_devices", 4)
@@ -60,6 +61,12 @@ def room_to_compile():
     """Drop compiled programs between tests, since within one that would look like recompiling."""
     with mock.patch.multiple(compiled_code, _RESERVE=30_000, _SECONDS_BETWEEN_CHECKS=2.1):
         compiled_code.make_room_to_compile()
+
+
+@pytest.fixture(autouse=True)
+def no_repairs_yet():
+    """Which program an eager fit runs must not depend on the tests that came before."""
+    repairs._HAVE_NEEDED.clear()
 
 
 def pytest_collection_modifyitems(items):

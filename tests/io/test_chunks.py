@@ -47,7 +47,7 @@ def test_a_fit_on_shared_x_is_the_whole_one_and_still_shares_its_knots(y):
 def test_memory_mapped_timestamps_keep_their_own_origins_and_compile_once(y, tmp_path):
     seconds = 1.8e9 + 1e6 * np.arange(SERIES)[:, None] + 390 * X
     np.save(tmp_path / "x.npy", seconds)
-    fit(seconds[:CHUNK], y[:CHUNK]).compact()
+    chunked(fit, seconds[:CHUNK], y[:CHUNK])
     with no_compilation():
         parts = chunked(fit, np.load(tmp_path / "x.npy", mmap_mode="r"), y)
     assert_close(parts(seconds), fit(X, y).fitted, 1e-4)
