@@ -51,10 +51,8 @@ class Block:
         self.units = self.directions = (picks & free[None]).astype(x.dtype)
         if self.penalty is not None:
             # The unknowns that the penalty pins make room for its null space, but for the constant.
-            pinned = used & ~free
-            for count, null in enumerate(self.penalty.null[1:], 2):
-                here = pinned & (jnp.cumsum(pinned, axis=0) == count)
-                self.directions += (picks & here[None]).any(axis=1, keepdims=True) * null[None]
+            for pin, null in zip(self.penalty.pins(~used)[1:], self.penalty.null[1:], strict=True):
+                self.directions += (picks & pin[None]).any(axis=1, keepdims=True) * null[None]
 
     def to_bsplines(self) -> Array:
         """`(series, bspline_count, size - 1)`: the B-spline coefficients of each direction."""

@@ -86,14 +86,19 @@ def lookup_rows(table: Array, index: ArrayLike) -> Array:
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def along_series(array: Array, like: Array) -> Array:
+    """Append axes of length 1 to an array with one entry a series, until it has those of `like`."""
+    return array.reshape(array.shape + (1,) * (like.ndim - array.ndim))
+
+
+def for_each_series(series: int, tree: T) -> T:
+    """Give every leaf one row for each series of a tile, where they shared one."""
+    return jax.tree.map(lambda a: jnp.broadcast_to(a, (series, *a.shape[1:])), tree)
+
+
 def where_rows(condition: Array, chosen: T, other: T) -> T:
     """Apply `jnp.where` to two pytrees, with `condition` along the leading axes of each leaf."""
-
-    def choose(a: Array, b: Array) -> Array:
-        trailing = (1,) * (a.ndim - condition.ndim)
-        return jnp.where(condition.reshape(condition.shape + trailing), a, b)
-
-    return jax.tree.map(choose, chosen, other)
+    return jax.tree.map(lambda a, b: jnp.where(along_series(condition, a), a, b), chosen, other)
 
 
 def bisect(is_before: Callable[[Array], Array], left: Array, right: Array, steps: int) -> Array:

@@ -100,7 +100,7 @@ class _Flags(NamedTuple):
     """What is known of a fit that decides which flags it can earn."""
 
     parked_knots: bool
-    free_knots: bool
+    given_knots: bool
     chosen_lam: bool
 
 
@@ -111,16 +111,16 @@ def fit_in_basis(
     smoothing: tuple[Roughness, Smoothness] | None = None,
     *,
     knot_counts: Array | None = None,
-    free_knots: bool = False,
+    given_knots: bool = True,
 ) -> BasisEstimate:
     """Solve the problem that `prepare` set up, without reporting its flags.
 
     Args:
         knot_counts: How many knots each series uses, if the rest are parked on the right end.
-        free_knots: Whether the knots were fitted to x as it was rounded.
+        given_knots: As for `Task.outcome`.
     """
     check_constraint(constraint, task.space)
-    run = functools.partial(_fit, task, family, constraint, smoothing, knot_counts, free_knots)
+    run = functools.partial(_fit, task, family, constraint, smoothing, knot_counts, given_knots)
     roughness, smoothness = smoothing or (None, None)
     kind = task.space, task.light_points, family, constraint, roughness
     return repairs.when_needed(kind, run, (task, smoothness, knot_counts))
@@ -132,7 +132,7 @@ def _fit(
     constraint: Constraint | None,
     smoothing: tuple[Roughness, Smoothness] | None,
     knot_counts: Array | None,
-    free_knots: bool,
+    given_knots: bool,
 ) -> BasisEstimate:
     model_of = functools.partial(SplineModel, family, task.space, light_points=task.light_points)
     roughness, lam, lam_status, chosen = None, None, None, False
@@ -142,7 +142,7 @@ def _fit(
         lam, lam_status = _choose_lam(model_of(roughness), task, smoothness)
         chosen = smoothness.for_each_series
     model = model_of(roughness, constraint)
-    flags = _Flags(knot_counts is not None, free_knots, chosen)
+    flags = _Flags(knot_counts is not None, given_knots, chosen)
     outcome, binding = _solve(model, flags, task, lam, lam_status)
     return BasisEstimate(
         **outcome._asdict(),
@@ -187,8 +187,8 @@ def _solve(
         status if lam_status is None else merge(lam_status, status),
         solution.edf,
         solution.results,
-        judged=None if flags.free_knots else solution.results,
         link=not model.family.is_quadratic,
+        given_knots=flags.given_knots,
     )
     if flags.parked_knots:
         outcome = outcome._replace(status=outcome.status & ~Status.KNOT_OUTSIDE.value)

@@ -64,20 +64,20 @@ class Task:
         edf: Array,
         coefficients: Array,
         *,
-        judged: Array | None,
         link: bool = False,
+        given_knots: bool = True,
     ) -> Outcome:
         """Join the flags of the data, the basis and the solver; failed series have no edf.
 
         Args:
             link: Whether the coefficients are on a family's link scale.
-            judged: The coefficients by whose steepness to judge the rounding of x, if any.
+            given_knots: False if the knots were made to suit x as it was rounded.
         """
         coarse = flag_rounded_x(
             self.data,
             self.basis,
             self.rounded_from,
-            judged,
+            coefficients if given_knots else None,
             link=link,
         )
         status = merge(screening.status, self.breaks()[1], others, coarse)

@@ -150,7 +150,7 @@ def fit_found(
     """Least squares at the knots that a search found; if `counted`, their number varies."""
     knots, counts, history = _in_domain(task, found)
     task = replace(task, basis=replace(task.basis, knot_offsets=knots))
-    fixed = fit_in_basis(task, knot_counts=counts if counted else None, free_knots=True)
+    fixed = fit_in_basis(task, knot_counts=counts if counted else None, given_knots=False)
     fields = vars(fixed) | _finish(fixed, found.status, shared)
     return assemble(KnotEstimate, **fields, recorded=history)
 

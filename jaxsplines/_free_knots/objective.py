@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._backend.arithmetic import divide_or_zero, ends_of
+from jaxsplines._backend.arithmetic import along_series, divide_or_zero, ends_of, for_each_series
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._bspline.space import Space
 from jaxsplines._data.arrays import PyTree, with_rank
@@ -126,7 +126,7 @@ class BatchObjective(Objective):
         shares = divide_or_zero(squares, squares.sum())
 
         def total(values: Array) -> Array:
-            share = shares.reshape(shares.shape + (1,) * (values.ndim - rank))
+            share = along_series(shares, values)
             return jnp.where(share > 0, share * values, 0).sum(axis=tuple(range(rank)))[None]
 
         each = map_series(
@@ -157,9 +157,7 @@ def map_objective(
 
     def with_objective(points: Points, breaks: Array, *others: PyTree) -> T:
         series = max(len(leaf) for leaf in jax.tree.leaves((points, breaks, others)))
-        breaks, others = jax.tree.map(
-            lambda a: jnp.broadcast_to(a, (series, *a.shape[1:])), (breaks, others)
-        )
+        breaks, others = for_each_series(series, (breaks, others))
         data, norm = standardise(points, ends_of(breaks))
         return kernel(
             TileObjective(space, float(jnp.finfo(dtype).eps), data, norm), breaks, *others

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 from jax import Array
 
+from jaxsplines._backend.arithmetic import along_series
 from jaxsplines._backend.settings import own_settings
 from jaxsplines._data.arrays import AnyArray, BatchIndex, is_traced, to_device
 from jaxsplines._data.level import with_level
@@ -157,7 +158,7 @@ class BaseFit(abc.ABC):
         unit = statistics.unit_beyond_float32(self._sums, self.estimate.family.known_scale)
         if unit is None:
             return statistic(*arrays)
-        scaled = (a / statistics.along_series(unit, a) for a in arrays)
+        scaled = (a / along_series(unit, a) for a in arrays)
         return statistics.times_square(statistic(*scaled), unit)
 
     def __getitem__(self, index: BatchIndex) -> Self:

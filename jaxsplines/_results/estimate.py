@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsplines._backend.arithmetic import along_series
 from jaxsplines._backend.sharding import with_inferred_sharding
 from jaxsplines._data.arrays import PyTree, is_traced, with_rank
 from jaxsplines._data.axis import Axis
@@ -66,8 +67,7 @@ class Estimate(abc.ABC):
 
     def masked(self, values: Array) -> Array:
         """Put NaN in the series that failed."""
-        failed = self.failed.reshape(self.status.shape + (1,) * (values.ndim - self.status.ndim))
-        return jnp.where(failed, jnp.nan, values)
+        return jnp.where(along_series(self.failed, values), jnp.nan, values)
 
     def pair_with_y(self, y: Array, curve: Array, offset: Array | None) -> AtData:
         """Pair the stored y with the curve at its points."""

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsplines._backend.arithmetic import divide_or_zero, safe_sqrt
+from jaxsplines._backend.arithmetic import along_series, divide_or_zero, safe_sqrt
 from jaxsplines._data.arrays import AnyArray, is_traced, with_rank
 from jaxsplines._data.repairs import can_look_at
 from jaxsplines._data.status import Status, has
@@ -48,11 +48,6 @@ def unit_beyond_float32(sums: Sums, known_scale: bool) -> Array | None:
     if known_scale or unit.dtype != jnp.float32 or not can_look_at(sums):
         return None
     return unit if (np.asarray(unit) != 1).any() else None
-
-
-def along_series(unit: Array, values: Array) -> Array:
-    """Give a `(...)` unit as many axes as `values` has."""
-    return unit.reshape(unit.shape + (1,) * (values.ndim - unit.ndim))
 
 
 def times_square(values: Array, unit: Array) -> AnyArray:

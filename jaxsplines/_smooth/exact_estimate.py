@@ -176,7 +176,7 @@ def _solve(
     if chosen_lam:
         status |= flag_interpolation(Lam.stack([lam]), screening.n_points, edf, known_scale=False)
     status = merge(status, flags)
-    outcome = task.outcome(screening, status, edf, coefficients, judged=None)
+    outcome = task.outcome(screening, status, edf, coefficients, given_knots=False)
     return outcome, Curve(grid.x, *terms), residue
 
 

@@ -126,8 +126,7 @@ class BandedEquations(Equations):
         return strength * self.penalty.multiply(state[-1])
 
     def penalty_roots(self) -> list[Array]:
-        identity = super().directions()[0]
-        return [] if self.penalty is None else [self.penalty.root_of(identity)]
+        return [] if self.penalty is None else [self.penalty.root_of(self.identity())]
 
     def has_crowded_knots(self) -> Array:
         if self.penalty is None:
@@ -136,15 +135,13 @@ class BandedEquations(Equations):
         return ((spans > 0) & (spans < _CROWDED * spans.sum(axis=1, keepdims=True))).any(axis=1)
 
     def directions(self) -> tuple[Array, Array]:
-        (identity, none), penalty = super().directions(), self.penalty
+        penalty = self.penalty
         if penalty is None:
-            return identity, none
-        pinned = ~self.idle & ~penalty.free
-        directions = identity * penalty.free[None]
-        for count, null in enumerate(penalty.null, 1):
-            here = pinned & (jnp.cumsum(pinned, axis=0) == count)
-            directions += here[:, None] * divide_or_zero(null, largest_row(abs(null))[None])[None]
-        return directions, pinned
+            return super().directions()
+        directions = self.identity() * penalty.free[None]
+        for pin, null in zip(penalty.pins(self.idle), penalty.null, strict=True):
+            directions += pin[:, None] * divide_or_zero(null, largest_row(abs(null))[None])[None]
+        return directions, ~self.idle & ~penalty.free
 
     def strength_range(self, gram: Array, known_scale: bool) -> StrengthRange:
         penalties = [] if self.penalty is None else [self.penalty]

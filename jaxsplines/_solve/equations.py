@@ -145,12 +145,16 @@ class Equations(abc.ABC):
         """The `(penalties, series)` strengths of `(series, penalties)` lams."""
         return jnp.zeros_like(self.log_unit) if lam is None else lam.strength(self.log_unit.T).T
 
+    def identity(self) -> Array:
+        """`(size, size, series)`: each unknown by itself, or zeros if it is idle."""
+        return jnp.eye(len(self.idle))[..., None] * ~self.idle[None]
+
     def directions(self) -> tuple[Array, Array]:
         """`(size, size, series)` unknowns that span the rest, and which of them cost no penalty.
 
         Rounding leaves a penalty's rows no exact null space, which a vast lam would show.
         """
-        return jnp.eye(len(self.idle))[..., None] * ~self.idle[None], jnp.zeros_like(self.idle)
+        return self.identity(), jnp.zeros_like(self.idle)
 
     def constrained_inverse(self, quadratic: Quadratic, prior: Prior) -> Inverse:
         """The inverse that gives the minimum of a quadratic about zero, under any constraint."""

@@ -84,6 +84,11 @@ class Penalty(NamedTuple):
         """`(series,)`: how many directions cost nothing."""
         return len(self.null) + self.hidden
 
+    def pins(self, idle: Array) -> list[Array]:
+        """For each direction in `null`, a `(size, series)` mask of the unknown that it replaces."""
+        pinned = ~idle & ~self.free
+        return [pinned & (jnp.cumsum(pinned, axis=0) == k + 1) for k in range(len(self.null))]
+
     def band(self) -> Array:
         """`rows' rows`."""
         blocks = add_rows(self.rows[:, :, None] * self.rows[:, None])

@@ -11,14 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsplines._backend.arithmetic import divide_or_zero, einsum, pad_axis, where_rows
+from jaxsplines._backend.arithmetic import (
+    divide_or_zero,
+    einsum,
+    for_each_series,
+    pad_axis,
+    where_rows,
+)
 from jaxsplines._data.status import Status, flag
 from jaxsplines._linalg import dense
 from jaxsplines._linalg.gram_schmidt import Orthogonalised, orthogonalise
 from jaxsplines._optimise.active_set import search_faces
 from jaxsplines._optimise.newton import without_derivative
 from jaxsplines._solve.cone_equations import ConeEquations
-from jaxsplines._solve.equations import Equations
 from jaxsplines._solve.model import Inputs, Model
 from jaxsplines._solve.rank import SINGULAR_CONDITION
 from jaxsplines._solve.reweighting import DERIVATIVE_STEPS
@@ -63,15 +68,19 @@ class RowProblem:
                 most = lax.stop_gradient(_STIFFEST_IN_CONE * stiff[None])
         self.strength = jnp.where(strength > most, most, strength)
 
-        self.identity = Equations.directions(equations)[0]
+        self.identity = equations.identity()
         directions, costless = equations.directions()
-        self.directions = self._for_each(jnp.moveaxis(directions, -1, 0))
+        self.directions = for_each_series(self.series, jnp.moveaxis(directions, -1, 0))
 
         penalties = [jnp.moveaxis(root, -1, 0) for root in equations.penalty_roots()]
         self.ends = np.cumsum([self.points, *(root.shape[2] for root in penalties)])
-        prior = jnp.concatenate([*map(self._for_each, [*penalties, self._bridge_root()])], axis=2)
+        prior = jnp.concatenate(
+            for_each_series(self.series, [*penalties, self._bridge_root()]), axis=2
+        )
         self.sizes = lax.stop_gradient(jnp.abs(prior).sum(axis=1))
-        design = self._for_each(jax.vmap(self.loss.design.values, 0, 1)(self.identity))
+        design = for_each_series(
+            self.series, jax.vmap(self.loss.design.values, 0, 1)(self.identity)
+        )
         self.design = jnp.where(self.loss.weights[:, None] > 0, design, 0)
         rows = jnp.concatenate([self.design, divide_or_zero(prior, self.sizes[:, None])], axis=2)
         index = np.arange(rows.shape[2])[None, None]
@@ -167,9 +176,6 @@ class RowProblem:
         steps = factors.steps_along(pulses)
         residuals = divide_or_zero(self.by_kind(factors.residuals)[0], 1 - leverages)
         return jnp.put_along_axis(residuals, highest, steps, axis=1, inplace=False)
-
-    def _for_each(self, array: Array) -> Array:
-        return jnp.broadcast_to(array, (self.series, *array.shape[1:]))
 
     def _bridge_root(self) -> Array:
         """`(series, size, size)`: with R'R the inverse of the bridge P, the rows of `R P`."""

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsplines._backend.arithmetic import for_each_series
 from jaxsplines._backend.tangents import any_change, change_in, changing, no_change
 from jaxsplines._data.arrays import PyTree
 from jaxsplines._data.status import Status, has
@@ -36,13 +37,13 @@ def solve(model: Model, inputs: Inputs) -> Solution:
     def kernel(inputs: Inputs) -> Solution:
         def in_general() -> Solution:
             solution = Problem(model, inputs).solve(dtype)
-            return _for_each(inputs.series, solution)
+            return for_each_series(inputs.series, solution)
 
         operator = SolutionOperator.of(model, inputs)
         if operator is None:
             return in_general()
         complete, solution = operator.apply(dtype)
-        return lax.cond(complete, lambda: _for_each(inputs.series, solution()), in_general)
+        return lax.cond(complete, lambda: for_each_series(inputs.series, solution()), in_general)
 
     return model.map(kernel, inputs)
 
@@ -69,10 +70,6 @@ def _solve_jvp(
     needed = fixed._replace(results=None, edf=None)  # type: ignore[arg-type]
     results, edf, unknowns = model.map(kernel, *primals, needed, *changing(tangents))
     return solution, no_change(solution)._replace(results=results, edf=edf, unknowns=unknowns)
-
-
-def _for_each(series: int, solution: Solution) -> Solution:
-    return jax.tree.map(lambda a: jnp.broadcast_to(a, (series, *a.shape[1:])), solution)
 
 
 class _Linearisation:
@@ -111,6 +108,8 @@ class _Linearisation:
 
         arguments, changes = (self.inputs, solution.unknowns), (self.changes, change.T)
         tangents = *change_in(outputs, arguments, changes), change.T
+        if not model.light_points:
+            return tangents
         stiff = Stiff(
             model,
             self.inputs,

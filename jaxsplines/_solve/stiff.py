@@ -12,7 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsplines._backend.arithmetic import greater, lesser, reduce_together, where_rows
+from jaxsplines._backend.arithmetic import (
+    for_each_series,
+    greater,
+    lesser,
+    reduce_together,
+    where_rows,
+)
 from jaxsplines._backend.series_map import map_series
 from jaxsplines._backend.tangents import change_in
 from jaxsplines._data import repairs
@@ -153,15 +159,13 @@ class Stiff:
         def anew(inputs: Inputs, changes: Inputs) -> Result:
             return change_in(lambda inputs: redo(RowProblem(model, inputs)), inputs, changes)
 
-        return (
-            self._replaced(tangents, anew, self.inputs, changes) if model.light_points else tangents
-        )
+        return self._replaced(tangents, anew, self.inputs, changes)
 
     def _replaced(self, results: Result, anew: Callable[..., Result], *arguments: PyTree) -> Result:
         if self.mask is None:
             return results
         series = max(len(leaf) for leaf in jax.tree.leaves(arguments))
-        results = jax.tree.map(lambda a: jnp.broadcast_to(a, (series, *a.shape[1:])), results)
+        results = for_each_series(series, results)
 
         def kernel(mask: Array, results: Result, *arguments: PyTree) -> Result:
             return lax.cond(
